@@ -1,0 +1,5 @@
+"""The kernels, callable without `torch.compile`."""
+
+from lora_fused_kernels.lora.bgmv import bgmv, bgmv_expand, bgmv_expand_slice, bgmv_shrink
+
+__all__ = ["bgmv", "bgmv_expand", "bgmv_expand_slice", "bgmv_shrink"]

@@ -1,0 +1,50 @@
+"""The `torch.ops.lora_fused` namespace, and what every family asks about a device."""
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+LIBRARY = torch.library.Library("lora_fused", "DEF")
+FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def define_opaque(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    """An op that compilers call as it is. `custom_op` would add a Python layer to each call."""
+    name = LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides,))
+    LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"lora_fused::{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.lora_fused, name).default
+
+
+def define_composite(schema: str, run: Callable[..., Any]) -> Any:
+    """An op that compilers and autograd trace through."""
+    name = LIBRARY.define(schema)
+    LIBRARY.impl(name, run, "CompositeImplicitAutograd")
+    return getattr(torch.ops.lora_fused, name).default
+
+
+@functools.cache
+def _triton_installed() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+@functools.cache
+def _has_matrix_units(device: torch.device) -> bool:
+    return bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def uses_triton(device: torch.device, *dtypes: torch.dtype) -> bool:
+    if device.type != "cuda" or torch.float64 in dtypes:
+        return False
+    return _triton_installed() and _has_matrix_units(device)
+
+
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Our ops are told their dtypes, so the caller's autocast must not choose again inside them."""
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()

@@ -1,0 +1,1 @@
+"""Triton kernels and their launches. Imported only when a GPU tensor reaches an op."""

@@ -1,0 +1,65 @@
+"""What a launch needs to know about the card, and the one place where kernels are launched."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+
+TRITON_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+
+
+class Hardware(NamedTuple):
+    processors: int
+    shared_memory: int
+    tf32: bool
+    dependent_launch: bool
+
+
+@functools.cache
+def hardware(device: torch.device) -> Hardware:
+    if device.type != "cuda":  # Triton's interpreter
+        return Hardware(8, 64 * 1024, tf32=False, dependent_launch=False)
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return Hardware(card.multi_processor_count, 64 * 1024, tf32=False, dependent_launch=False)
+    shared = card.shared_memory_per_block_optin
+    return Hardware(card.multi_processor_count, shared, card.major >= 8, card.major >= 9)
+
+
+def dot_precision(card: Hardware, out_dtype: torch.dtype) -> str:
+    """How float32 operands are multiplied: finely enough that the output's own rounding dominates."""
+    if not card.tf32:
+        return "ieee"
+    if out_dtype == torch.float16:
+        return "tf32x3"
+    if out_dtype == torch.bfloat16 or torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return "tf32"
+    return "ieee"
+
+
+def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
+    if programs == 0:
+        return
+    if not options.get("launch_pdl"):
+        options.pop("launch_pdl", None)  # AMD's backend rejects the keyword itself
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            kernel[(programs,)](*args, **options)
+    else:
+        kernel[(programs,)](*args, **options)
+
+
+@functools.cache
+def table(values: tuple[int, ...]) -> tuple[Any, ...]:
+    """Compile-time integers for `pick`. Equal ones shrink to one, which is less to compile."""
+    return tuple(map(tl.constexpr, values[:1] if len(set(values)) == 1 else values))
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def block_for(size: int) -> int:
+    """The smallest tile side that holds `size` and that `tl.dot` takes."""
+    return max(16, 1 << (size - 1).bit_length())

@@ -1,0 +1,64 @@
+"""The arguments of a fused projection, which every implementation takes in the same form."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# A tile's rank-sized product stays in registers, so the summed rank of what one row uses is bounded.
+MAX_FUSED_RANK = 256
+# Separate adapters are kernel arguments, and a launch takes 4 KB of those.
+MAX_SEPARATE_ADAPTERS = 32
+MAX_SIBLINGS = 3
+
+
+class Projection(NamedTuple):
+    """Sibling projections of one input `x`, which is [tokens, in]. For each sibling:
+
+        out = x @ weight.T + bias + addend + sum of scale * (((x @ a.T) * gate) @ b.T + b_bias)
+
+    `weights` and `addends` have an item for each sibling, or are empty; at most one of them is filled.
+    `a`, `b`, `scales`, `gates` and `b_biases` hold the same number of adapters for each sibling in turn.
+
+    Without `slots` every token uses every adapter. With it, tokens fall into `len(slots)` equal rows, and a
+    row uses the adapter that its slot numbers, or none for -1. The adapters may then be one bank for each
+    sibling, with a leading slot axis. A gate is float32 [rows, rank], with rows of its own.
+    """
+
+    x: Tensor
+    weights: Sequence[Tensor]
+    biases: Sequence[Tensor | None]
+    addends: Sequence[Tensor]
+    a: Sequence[Tensor]
+    b: Sequence[Tensor]
+    scales: Sequence[float]
+    gates: Sequence[Tensor | None]
+    b_biases: Sequence[Tensor | None]
+    slots: Tensor | None
+    order: Tensor | None
+    adapter_dtype: torch.dtype
+    out_dtype: torch.dtype
+
+    @property
+    def siblings(self) -> int:
+        return len(self.biases)
+
+    @property
+    def per_sibling(self) -> int:
+        return len(self.a) // len(self.biases)
+
+    @property
+    def banked(self) -> bool:
+        return self.a[0].dim() == 3
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return tuple(b.shape[-2] for b in self.b[:: self.per_sibling])
+
+    def entries(self, sibling: int) -> range:
+        """Where one sibling's adapters lie in `a`, `b` and their companions."""
+        return range(sibling * self.per_sibling, (sibling + 1) * self.per_sibling)
+
+    def new_outputs(self, dtype: torch.dtype | None = None) -> list[Tensor]:
+        return [self.x.new_empty((self.x.shape[0], n), dtype=dtype or self.out_dtype) for n in self.widths]

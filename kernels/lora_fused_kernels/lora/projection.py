@@ -1,0 +1,66 @@
+"""`project`: base projections, their adapters and their siblings as one op. `Projection` gives its meaning."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..library import define_composite, define_opaque, uses_triton, without_autocast
+from . import cpu, reference
+from .gather_matmul import gather_matmul
+from .problem import MAX_FUSED_RANK, Projection
+
+_ARGUMENTS = (
+    "(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor[] addends, Tensor[] a, Tensor[] b, float[] scales, "
+    "Tensor?[] gates, Tensor?[] b_biases, Tensor? slots, Tensor? order, ScalarType adapter_dtype, "
+    "ScalarType out_dtype) -> Tensor[]"
+)
+
+TRITON = "triton"
+GROUPED = "grouped matmuls"
+DECOMPOSED = "decomposed"
+
+
+def implementation(p: Projection, needs_grad: bool) -> str:
+    """Chosen from the device, the dtypes and the ranks. The token count chooses only inside the kernel op."""
+    if needs_grad:
+        return DECOMPOSED
+    if uses_triton(p.x.device, p.x.dtype, p.a[0].dtype, p.b[0].dtype, p.adapter_dtype, p.out_dtype):
+        at_once = p.per_sibling if p.slots is None else 1
+        return TRITON if all(a.shape[-2] * at_once <= MAX_FUSED_RANK for a in p.a) else DECOMPOSED
+    return GROUPED if p.x.device.type == "cpu" and p.slots is not None else DECOMPOSED
+
+
+def _project_kernel(*args: Any) -> list[Tensor]:
+    p = Projection(*args)
+    with without_autocast(p.x.device):
+        if p.x.device.type == "cpu":
+            return cpu.project(p)
+        from .gpu import projection as gpu
+
+        return gpu.project(p)
+
+
+project_kernel = define_opaque(
+    "project_kernel" + _ARGUMENTS, _project_kernel, lambda *args: Projection(*args).new_outputs()
+)
+
+
+def _project(*args: Any) -> list[Tensor]:
+    p = Projection(*args)
+    operands = (p.x, *p.weights, *p.biases, *p.addends, *p.a, *p.b, *p.gates, *p.b_biases)
+    needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
+    if implementation(p, needs_grad) != DECOMPOSED:
+        outs: list[Tensor] = project_kernel(*p)
+        return outs
+
+    def apply_bank(x: Tensor, bank: Tensor) -> Tensor:
+        dtype = p.adapter_dtype
+        out: Tensor = gather_matmul(x, bank, p.slots, p.order, None, 1.0, 0, bank.shape[1], dtype, dtype)
+        return out
+
+    with without_autocast(p.x.device):
+        return reference.project(p, apply_bank)
+
+
+project = define_composite("project" + _ARGUMENTS, _project)
