@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .problem import Projection
-from .reference import for_each_token
+from .reference import apply_gate, for_each_token
 
 
 class Groups:
@@ -40,7 +40,9 @@ def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype == dtype else tensor.to(dtype)  # a no-op `to` costs a dispatch
 
 
-def gather_matmul(x: Tensor, bank: Tensor, slots: Tensor, out: Tensor, scale: float, dtype: torch.dtype) -> None:
+def gather_matmul(
+    x: Tensor, bank: Tensor, slots: Tensor, out: Tensor, scale: float, dtype: torch.dtype
+) -> None:
     """Add the scaled product into `out`."""
     groups = Groups(slots, x.shape[0])
     pairs = zip(groups.slots, groups.split(x, dtype), strict=True)
@@ -51,7 +53,9 @@ def bank_gradient(grad: Tensor, x: Tensor, slots: Tensor, count: int, dtype: tor
     groups = Groups(slots, x.shape[0])
     wide = torch.promote_types(dtype, torch.float32)
     out = x.new_zeros((count, grad.shape[1], x.shape[1]), dtype=dtype)
-    for slot, grad_rows, rows in zip(groups.slots, groups.split(grad, wide), groups.split(x, wide), strict=True):
+    for slot, grad_rows, rows in zip(
+        groups.slots, groups.split(grad, wide), groups.split(x, wide), strict=True
+    ):
         out[slot] = grad_rows.T @ rows
     return out
 
@@ -79,7 +83,7 @@ def project(p: Projection) -> list[Tensor]:
             low = F.linear(rows, _cast(a, dtype))
             if (gate := p.gates[entry]) is not None:
                 gate_rows = groups.tokens.split_with_sizes(groups.sizes)[group] // (tokens // gate.shape[0])
-                low = (low * gate[gate_rows]).to(dtype)
+                low = apply_gate(low, gate[gate_rows])
             scale, b_bias = p.scales[entry], p.b_biases[entry]
             start, start_scale = (unread, 0) if b_bias is None else (_cast(b_bias, dtype), scale)
             deltas.append(torch.addmm(start, low, _cast(b, dtype).t(), beta=start_scale, alpha=scale))

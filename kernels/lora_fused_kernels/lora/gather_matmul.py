@@ -74,7 +74,9 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     columns = grad[:, ctx.offset : ctx.offset + outputs]
     grads: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
     if ctx.needs_input_grad[0]:
-        grads[0] = gather_matmul(columns, bank.mT, slots, order, None, ctx.scale, 0, inputs, ctx.dtype, x.dtype)
+        grads[0] = gather_matmul(
+            columns, bank.mT, slots, order, None, ctx.scale, 0, inputs, ctx.dtype, x.dtype
+        )
     if ctx.needs_input_grad[1]:
         wide = torch.promote_types(bank.dtype, torch.float32)
         grads[1] = (bank_gradient(columns, x, slots, count, wide) * ctx.scale).to(bank.dtype)

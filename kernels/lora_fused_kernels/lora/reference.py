@@ -15,6 +15,11 @@ def for_each_token(by_row: Tensor, tokens: int) -> Tensor:
     return by_row.unsqueeze(1).expand(rows, tokens // torch.sym_max(rows, 1), *rest).reshape(tokens, *rest)
 
 
+def apply_gate(low: Tensor, gate: Tensor) -> Tensor:
+    """A zero in the gate also shuts out a NaN, as `where` would, and still gets its gradient."""
+    return (torch.where((gate == 0) & ~low.isfinite(), 0, low) * gate).to(low.dtype)
+
+
 def project(p: Projection, gather_matmul: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
     """Differentiable. `gather_matmul(x, bank)` applies a bank by `p.slots`."""
     tokens, dtype = p.x.shape[0], p.adapter_dtype
@@ -33,7 +38,7 @@ def project(p: Projection, gather_matmul: Callable[[Tensor, Tensor], Tensor]) ->
             mine = None if slots is None or p.banked else slots == slot
             low = multiply(x if mine is None else torch.where(mine, x, 0), p.a[entry])
             if (gate := p.gates[entry]) is not None:
-                low = (low * for_each_token(gate, tokens)).to(dtype)
+                low = apply_gate(low, for_each_token(gate, tokens))
             delta = multiply(low, p.b[entry])
             if (b_bias := p.b_biases[entry]) is not None:
                 delta = delta + b_bias.to(dtype)

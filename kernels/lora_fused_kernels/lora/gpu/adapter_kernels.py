@@ -180,7 +180,8 @@ def lora_fused_delta(
             if gate_ptrs is not None:
                 gate_rows = pick(gate_ptrs, entry) + token // gate_row_length * pick(GATE_STRIDES[0], entry)
                 gate_tile = gate_rows[:, None] + r[None, :] * pick(GATE_STRIDES[1], entry)
-                low *= tl.load(gate_tile, used & (pick(HAS_GATE, entry) != 0), 1.0)
+                gate = tl.load(gate_tile, used & (pick(HAS_GATE, entry) != 0), 1.0)
+                low = tl.where(gate == 0, 0.0, low * gate)
             low = tl.where(used, low * pick(scales, entry), 0.0)
             lows += (low.to(EXPAND_DTYPE),)
 

@@ -97,7 +97,9 @@ def lora_fused_bank_gradient(
             t = token.to(tl.int64)
             grad_tile = grad_ptr + t[None, :] * grad_strides[0] + n * grad_strides[1]
             grad = tl.load(grad_tile, mine[None, :] & (n < outputs), 0.0)
-            x = tl.load(x_ptr + t[:, None] * x_strides[0] + k * x_strides[1], mine[:, None] & (k < inputs), 0.0)
+            x = tl.load(
+                x_ptr + t[:, None] * x_strides[0] + k * x_strides[1], mine[:, None] & (k < inputs), 0.0
+            )
             total = tl.dot(grad.to(DTYPE), x.to(DTYPE), total, input_precision=PRECISION)
     tl.store(out_ptr + (slot * outputs + n) * inputs + k, total, (n < outputs) & (k < inputs))
 

@@ -50,7 +50,9 @@ def _filled(tensors: Sequence[Tensor | None]) -> tuple[tuple[Tensor, ...] | None
     spare = next((t for t in tensors if t is not None), None)
     if spare is None:
         return None, None
-    return tuple(spare if t is None else t for t in tensors), table(tuple(int(t is not None) for t in tensors))
+    return tuple(spare if t is None else t for t in tensors), table(
+        tuple(int(t is not None) for t in tensors)
+    )
 
 
 def _vectors(tensors: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -32,7 +32,9 @@ def lora_fused_route(
     inside = row < rows
     ids = tl.load(ids_ptr + row * ids_stride, inside, 0).to(tl.int64)
     if CHECK:
-        tl.device_assert(~inside | ((ids >= lowest) & (ids < count)), "lora_fused: adapter index out of range")
+        tl.device_assert(
+            ~inside | ((ids >= lowest) & (ids < count)), "lora_fused: adapter index out of range"
+        )
     if WRAP:
         ids = tl.where(ids < 0, ids + count, ids)
     used = (ids >= 0) & (ids < count)

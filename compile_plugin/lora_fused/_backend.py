@@ -1,0 +1,59 @@
+"""The callable behind `backend="lora_fused"`."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from lora_fused_patterns import torch_internals
+from lora_fused_patterns.driver import rewrite
+from lora_fused_patterns.torch_internals import Compiled
+
+from . import _report
+from ._lowering import lower
+from ._options import Options, parse_options
+
+_log = logging.getLogger("lora_fused")
+
+
+def rewrite_and_lower(graph: fx.GraphModule, options: Options, finish: Callable[[], Compiled]) -> Compiled:
+    reports = _report.open_reports()
+    before = _report.snapshot(graph) if reports else None
+    outcome = rewrite(graph, options.disable, options.strict)
+    after = _report.snapshot(graph) if reports else None
+    compiled = finish()
+    # Only now: lowering may make Dynamo start the trace again, and this graph is then never used.
+    _log.info("%d places rewritten, %d declined", len(outcome.rewrites), len(outcome.declined))
+    if before is not None and after is not None:
+        for report in reports:
+            report.rewrites += outcome.rewrites
+            report.declined += outcome.declined
+            report.graphs.append(_report.Graph(before, after))
+    return compiled
+
+
+class _Backend:
+    __name__ = "lora_fused"
+
+    def __init__(self) -> None:
+        self._used_cuda_graphs = False
+
+    def __call__(
+        self,
+        graph: fx.GraphModule,
+        inputs: Sequence[Any],
+        mode: str | None = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> Compiled:
+        parsed = parse_options(mode, options)
+        self._used_cuda_graphs |= bool(parsed.inductor.get("triton.cudagraphs"))
+        return rewrite_and_lower(graph, parsed, lambda: lower(graph, inputs, parsed))
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset()`."""
+        if self._used_cuda_graphs:
+            torch_internals.reset_cuda_graphs()
+
+
+backend = _Backend()

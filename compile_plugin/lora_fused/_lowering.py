@@ -1,0 +1,43 @@
+"""Handing a rewritten graph to the compiler that turns it into code."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+import lora_fused_kernels
+import lora_fused_patterns
+from lora_fused_patterns import torch_internals
+from lora_fused_patterns.torch_internals import Compiled
+
+from ._options import Options
+
+
+@functools.cache
+def source_hash() -> str:
+    """torch's caches key an op by its name, so they would serve code traced from an older body."""
+    digest = hashlib.sha256()
+    for module in (lora_fused_kernels.__file__, lora_fused_patterns.__file__, __file__):
+        for path in sorted(Path(module).parent.rglob("*.py")):
+            digest.update(path.read_bytes())
+    return f"lora_fused-{digest.hexdigest()[:16]}"
+
+
+def lower(graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Compiled:
+    on_xla = any(isinstance(value, torch.Tensor) and value.device.type == "xla" for value in inputs)
+    compiler = options.lower or ("openxla" if on_xla else "inductor")
+    # A graph without our ops shares Inductor's own cache entries.
+    with torch_internals.cache_tag(source_hash()) if _calls_our_ops(graph) else contextlib.nullcontext():
+        if compiler == "inductor":
+            return torch_internals.run_inductor(graph, inputs, options.inductor)
+        return torch_internals.run_backend(compiler, graph, inputs)
+
+
+def _calls_our_ops(graph: fx.GraphModule) -> bool:
+    parts = (part for part in graph.modules() if isinstance(part, fx.GraphModule))
+    return any(str(node.target).startswith("lora_fused.") for part in parts for node in part.graph.nodes)

@@ -1,0 +1,112 @@
+"""Adds nodes to a graph. Each is run on fake values as it is made, so a mistake shows before any edit."""
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+from .canonical import Integers, Value
+from .network import Axis, Factor, Labels
+from .sizes import Size, memory_order, shape_of
+from .torch_internals import example, symbolic
+
+_PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+
+
+class Builder:
+    def __init__(self, anchor: fx.Node, inputs: Sequence[Factor], made: dict[Hashable, Any]) -> None:
+        """New nodes go before `anchor`. `made` holds what earlier matches built for later ones to use."""
+        self.created: list[fx.Node] = []
+        self.made: dict[Hashable, Any] = {}
+        self._anchor = anchor
+        self._inputs = inputs
+        self._made_earlier = made
+
+    def call(self, target: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> fx.Node:
+        """A string names a method of the first argument."""
+        values, named = fx.node.map_arg((args, kwargs), example)
+        graph = self._anchor.graph
+        with graph.inserting_before(self._anchor):
+            if isinstance(target, str):
+                result = getattr(values[0], target)(*values[1:], **named)
+                node = graph.call_method(target, args, kwargs)
+            else:
+                result = target(*values, **named)
+                node = graph.call_function(target, args, kwargs)
+        node.meta.update((key, self._anchor.meta[key]) for key in _PROVENANCE if key in self._anchor.meta)
+        node.meta["example_value"] = result
+        self.created.append(node)
+        return node
+
+    def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """Build something once for the whole graph."""
+        if key in self._made_earlier:
+            return self._made_earlier[key]
+        if key not in self.made:
+            self.made[key] = make()
+        return self.made[key]
+
+    def integers(self, values: Sequence[int], device: torch.device) -> fx.Node:
+        return self.call(torch.tensor, list(values), dtype=torch.int32, device=device)
+
+    def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
+        return node if example(node).dtype == dtype else self.call("to", node, dtype)
+
+    def reshape(self, node: fx.Node, shape: Sequence[Size]) -> fx.Node:
+        if shape_of(example(node)) == tuple(shape):
+            return node
+        if sum(not isinstance(size, int) for size in shape) == 1:
+            return self.call("reshape", node, [size if isinstance(size, int) else -1 for size in shape])
+        return self.call("reshape", node, [self.size(size) for size in shape])
+
+    def arrange(self, labels: Labels, factor: Factor, axes: Sequence[Axis], device: torch.device) -> fx.Node:
+        """The factor with the given axes, broadcast along the labels that it lacks."""
+        value = factor.value
+        node = self.integers(value.op.values, device) if isinstance(value.op, Integers) else value.node
+        assert node is not None
+        return self.rearrange(labels, node, factor.axes, axes)
+
+    def rearrange(
+        self, labels: Labels, node: fx.Node, source: Sequence[Axis], axes: Sequence[Axis]
+    ) -> fx.Node:
+        have, want = labels.flat(*source), labels.flat(*axes)
+        if have != want:
+            order = [have.index(label) for label in want if label in have]
+            if order != sorted(order):
+                node = self.call("permute", self.reshape(node, [labels.size([a]) for a in have]), order)
+            if len(want) > len(have):
+                node = self.reshape(node, [labels.size([a]) if a in have else 1 for a in want])
+                node = self.call(
+                    "expand", node, [-1 if a in have else self.size(labels.size([a])) for a in want]
+                )
+        return self.reshape(node, [labels.size(axis) for axis in axes])
+
+    def laid_out_like(self, node: fx.Node, root: Value) -> fx.Node:
+        """Later views may depend on the root's strides."""
+        order = memory_order(root.example)
+        if order is None or order == memory_order(example(node)):
+            return node
+        order = [axis for axis in range(len(root.shape)) if axis not in order] + order
+        node = self.call("contiguous", self.call("permute", node, order))
+        return self.call("permute", node, [order.index(axis) for axis in range(len(order))])
+
+    def size(self, size: Size) -> fx.Node | int:
+        """A symbolic size as a node, read from an input or built from the graph's symbols."""
+        if isinstance(size, int | sympy.Integer):
+            return int(size)
+        inputs = [factor.value.node for factor in self._inputs if factor.value.node is not None]
+        for node in (*inputs, *self._anchor.graph.find_nodes(op="placeholder")):
+            value = example(node)
+            if isinstance(value, torch.SymInt) and symbolic(value) == size:
+                return node
+            if isinstance(value, torch.Tensor) and size in shape_of(value):
+                return self.call("size", node, shape_of(value).index(size))
+        if isinstance(size, sympy.Pow) and size.exp.is_Integer and size.exp > 0:
+            return self.call(operator.mul, self.size(size.base), self.size(size / size.base))
+        if isinstance(size, sympy.Mul | sympy.Add):
+            combine = operator.mul if isinstance(size, sympy.Mul) else operator.add
+            return self.call(combine, *map(self.size, size.as_two_terms()))
+        raise LookupError(f"no input has the size {size}")

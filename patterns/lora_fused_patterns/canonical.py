@@ -1,0 +1,168 @@
+"""The few operations that rules see, whatever the source's spelling."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import fx
+
+from .sizes import Size, shape_of
+
+LocalAxes = tuple[
+    tuple[Hashable, ...], ...
+]  # for each axis its labels, outermost first; none if it broadcasts
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A tensor's contents between two writes.
+
+    A write that nothing else can see is read like its out-of-place form. After any other, the tensor is opaque.
+    """
+
+    example: Any
+    origin: fx.Node  # the call that it comes from
+    position: int
+    epoch: int  # how many changes of ambient state, such as autocast or grad mode, come before it
+    op: Op | None = None  # None: opaque to the rules
+    inputs: list[Value] = field(default_factory=list)
+    users: list[Value] = field(default_factory=list)
+    own_node: fx.Node | None = None  # None for a step inside one call, and for a write
+    overwrites: Value | None = None  # the same tensor's earlier contents
+    contracts: bool = False  # it is a matmul's result, but for views, casts, scales and a bias
+    identity: Hashable = None  # equal for integer tensors that are computed alike
+
+    @property
+    def node(self) -> fx.Node | None:
+        """What to read it from."""
+        value = self
+        while value.own_node is None and value.overwrites is not None:
+            value = value.overwrites
+        return value.own_node
+
+    @property
+    def is_write(self) -> bool:
+        return self.overwrites is not None and self.op is not None
+
+    @property
+    def is_tensor(self) -> bool:
+        return isinstance(self.example, torch.Tensor)
+
+    @cached_property
+    def shape(self) -> tuple[Size, ...]:
+        return shape_of(self.example) if self.is_tensor else ()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.example.dtype if self.is_tensor else torch.float64
+
+
+@dataclass(frozen=True)
+class Product:
+    """An einsum. Permutations, broadcasts, element-wise products, sums and matmuls are all one of these."""
+
+    operands: tuple[tuple[Value, LocalAxes], ...]
+    result: LocalAxes
+    sizes: dict[Hashable, Size]
+    contracts: bool = False
+    scale: float = 1.0
+
+    @property
+    def only_rearranges(self) -> bool:
+        return len(self.operands) == 1 and not self.contracts and self.scale == 1
+
+
+@dataclass(frozen=True)
+class Reshape:
+    """The same elements in the same order; copies and dropout in eval too."""
+
+    source: Value
+
+
+@dataclass(frozen=True)
+class Cast:
+    source: Value
+
+
+@dataclass(frozen=True)
+class Add:
+    left: Value
+    right: Value
+    alpha: float = 1.0
+
+
+@dataclass(frozen=True)
+class Where:
+    """None stands for zero."""
+
+    mask: Value
+    if_true: Value | None
+    if_false: Value | None
+
+
+@dataclass(frozen=True)
+class Gather:
+    table: Value
+    axis: int
+    index: Value
+    negative: str  # what an index below zero means, as `routing` names it
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """`target` with the rows `index` of its first axis replaced by `rows`, or increased by them."""
+
+    target: Value
+    index: Value
+    rows: Value
+    adds: bool
+
+
+@dataclass(frozen=True)
+class OneHot:
+    index: Value
+
+
+@dataclass(frozen=True)
+class Equals:
+    left: Value
+    right: Value | int
+
+
+@dataclass(frozen=True)
+class Iota:
+    """`arange(n) // run`."""
+
+    run: int = 1
+
+
+@dataclass(frozen=True)
+class Integers:
+    values: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Zeros:
+    pass
+
+
+Op = Product | Reshape | Cast | Add | Where | Gather | Scatter | OneHot | Equals | Iota | Integers | Zeros
+
+
+def operands(op: Op) -> list[Value]:
+    if isinstance(op, Product):
+        return [value for value, _ in op.operands]
+    return [item for item in vars(op).values() if isinstance(item, Value)]
+
+
+def is_view(op: Op | None) -> bool:
+    return isinstance(op, Reshape) or (isinstance(op, Product) and op.only_rearranges)
+
+
+def widens(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether a cast between floating types loses nothing."""
+    return source == target or target.itemsize > source.itemsize

@@ -1,0 +1,135 @@
+"""The one place that edits a graph: it runs the rules, and applies what they match."""
+
+import warnings
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from . import effects
+from .builder import Builder
+from .canonical import Value
+from .lora.rule import find_lora
+from .region import late_inputs
+from .rule import Declined, Match, Rewrite, Rule, module_path, source_line
+from .sizes import shape_of
+from .torch_internals import example, faking, is_dynamo_signal
+from .view import GraphView
+
+FAMILIES = ("lora", "embedding", "merge")
+RULES: dict[str, Rule] = {"lora": find_lora}
+
+
+@dataclass
+class Outcome:
+    rewrites: list[Rewrite] = field(default_factory=list)
+    declined: list[Declined] = field(default_factory=list)
+
+
+def rewrite(module: fx.GraphModule, disable: Collection[str] = (), strict: bool = False) -> Outcome:
+    """Rewrite a graph and the subgraphs of its higher-order ops, in place."""
+    outcome = Outcome()
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            for family, rule in RULES.items():
+                if family not in disable:
+                    _Pass(part, family, strict, outcome).run(rule)
+    return outcome
+
+
+class _Pass:
+    """One rule on one graph."""
+
+    def __init__(self, module: fx.GraphModule, family: str, strict: bool, outcome: Outcome) -> None:
+        self._module, self._family, self._strict, self._outcome = module, family, strict, outcome
+        self._made: dict[Hashable, Any] = {}
+        self._replaced: set[Value] = set()
+        self._moved: set[fx.Node] = set()
+
+    def run(self, rule: Rule) -> None:
+        try:
+            view = GraphView(self._module.graph)
+            findings = rule(view, lambda value, error: self._fail(value.origin, error))
+        except Exception as error:
+            self._fail(next(iter(self._module.graph.nodes)), error)
+            return
+        for value, reason in findings.misses:
+            self._decline(value.origin, reason)
+        for match in sorted(findings.matches, key=lambda match: match.region.position):
+            self._apply(view, match)
+        if self._replaced:
+            self._sweep(view)
+            self._module.graph.lint()
+            self._module.recompile()
+
+    def _decline(self, node: fx.Node, reason: str) -> None:
+        self._outcome.declined.append(Declined(self._family, reason, module_path(node), source_line(node)))
+
+    def _fail(self, node: fx.Node, error: Exception) -> None:
+        if self._strict or is_dynamo_signal(error):
+            raise error
+        reason = f"the rule failed with {type(error).__name__}: {error}"
+        self._decline(node, reason)
+        warnings.warn(
+            f"lora_fused left {module_path(node) or source_line(node) or 'a graph'} as it was: {reason}. "
+            "Pass options={'strict': True} for the traceback.",
+            stacklevel=2,
+        )
+
+    def _apply(self, view: GraphView, match: Match) -> None:
+        region = match.region
+        anchor = view.values[region.position].origin
+        for node in late_inputs(view, region):
+            if node not in self._moved:
+                anchor.prepend(node)
+                self._moved.add(node)
+        builder = Builder(anchor, region.inputs, self._made)
+        try:
+            with faking(view.graph):
+                results = match.emit(builder)
+                nodes = [
+                    builder.laid_out_like(new.node, root)
+                    for new, root in zip(results, region.roots, strict=True)
+                ]
+            for node, root in zip(nodes, region.roots, strict=True):
+                if (shape_of(example(node)), example(node).dtype) != (root.shape, root.dtype):
+                    raise ValueError(f"it built {example(node)} in place of {root.example}")
+        except Exception as error:
+            for node in reversed(builder.created):
+                view.graph.erase_node(node)
+            self._fail(anchor, error)
+            return
+
+        self._made.update(builder.made)
+        self._replaced |= region.values()
+        view.position.update(dict.fromkeys(builder.created, region.position))
+        for node, new, root in zip(nodes, results, region.roots, strict=True):
+            for handle in view.handles(root):
+                for user in [user for user in handle.users if view.position[user] > root.position]:
+                    user.replace_input_with(handle, node)
+            root.own_node = node
+            where = module_path(root.origin), source_line(root.origin)
+            self._outcome.rewrites.append(
+                Rewrite(self._family, new.op, new.implementation, *where, new.detail)
+            )
+
+    def _sweep(self, view: GraphView) -> None:
+        """Drop the replaced writes, and whatever was computed only for replaced nodes."""
+        orphans = {value.origin for value in self._replaced}
+        for value in reversed(view.values):
+            node = value.origin
+            if node not in orphans:
+                continue
+            if value.is_write:
+                if value not in self._replaced:
+                    continue
+                node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]  # only its shape is still read
+            elif node.users or not (value in self._replaced or _is_plumbing(value)):
+                continue
+            orphans.update(node.all_input_nodes)
+            view.graph.erase_node(node)
+
+
+def _is_plumbing(value: Value) -> bool:
+    return value.op is not None or effects.is_cheap_and_pure(value.origin)

@@ -1,0 +1,1 @@
+"""The `lora` family: adapters added to a projection, and gather-matmuls."""

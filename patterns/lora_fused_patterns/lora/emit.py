@@ -1,0 +1,173 @@
+"""Building the fused ops for matched sites."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from lora_fused_kernels.library import uses_triton
+from lora_fused_kernels.lora import projection
+from lora_fused_kernels.lora.gather_matmul import gather_matmul
+from lora_fused_kernels.lora.problem import Projection
+
+from ..builder import Builder
+from ..network import Axis, Factor
+from ..rule import Emitted
+from ..torch_internals import example
+from .launches import Launch, plan_launches
+from .sites import Site
+from .terms import Term
+
+
+class _Operands:
+    """One site's factors as the ops' arguments."""
+
+    def __init__(self, builder: Builder, site: Site) -> None:
+        self.builder, self.site, self.frame = builder, site, site.frame
+        self.device = site.frame.root.example.device
+
+    def arrange(self, factor: Factor, *axes: Axis) -> fx.Node:
+        return self.builder.arrange(self.frame.labels, factor, axes, self.device)
+
+    def x(self, term: Term, dtype: torch.dtype) -> fx.Node:
+        return self.builder.cast(self.arrange(term.x, self.frame.tokens, term.depth), dtype)
+
+    def addend(self) -> fx.Node | None:
+        if self.site.base or not self.site.addend:
+            return None
+        return self.arrange(self.site.addend, self.frame.tokens, self.frame.features)
+
+    def matrix(self, term: Term, which: int, outputs: Axis, inputs: Axis) -> fx.Node:
+        slots = [term.slots[which]] if term.selector else []
+        return self.arrange(term.matrices[which], *slots, outputs, inputs)
+
+    def base(self) -> tuple[fx.Node | None, fx.Node | None]:
+        base = self.site.base
+        if base is None:
+            return None, None
+        weight = self.builder.cast(self.matrix(base, 0, self.frame.features, base.depth), base.dtype)
+        return weight, self.bias(base, base.dtype)
+
+    def bias(self, term: Term, dtype: torch.dtype) -> fx.Node | None:
+        """The op multiplies it by the term's whole scale, and by none of its gates."""
+        bias, builder = term.bias, self.builder
+        if bias is None:
+            return None
+        vector = self.arrange(bias.vector, self.frame.features)
+        if bias.scale != term.scale:
+            vector = builder.call(operator.mul, vector, bias.scale / term.scale)
+        for gate in bias.gates:
+            vector = builder.call(operator.mul, vector, self._gate_factor(gate, dtype, ()))
+        return builder.cast(vector, dtype)
+
+    def gate(self, term: Term, rows: Axis) -> fx.Node | None:
+        if not term.gates:
+            return None
+        labels, builder = self.frame.labels, self.builder
+        dtype = torch.promote_types(term.dtype, torch.float32)
+        carried = set(labels.flat(*(axis for gate in term.gates for axis in gate.axes)))
+        axes = [axis if carried & set(labels.flat(axis)) else () for axis in (rows, term.rank)]
+        factors = []
+        for gate in term.gates:
+            factor = self._gate_factor(gate, dtype, *axes)
+            factors.append(builder.call(operator.sub, 1, factor) if gate in term.negated_gates else factor)
+        product = functools.reduce(functools.partial(builder.call, operator.mul), factors)
+        return builder.rearrange(labels, product, axes, (rows, term.rank))
+
+    def _gate_factor(self, gate: Factor, dtype: torch.dtype, *axes: Axis) -> fx.Node:
+        builder, value = self.builder, gate.value
+        if value.is_tensor and value.example.device == self.device:
+            return builder.cast(self.arrange(gate, *axes), dtype)
+        # A number that lives on the host joins the device as a kernel argument, with no copy.
+        one = builder.call(torch.ones, [1] * len(axes), dtype=dtype, device=self.device)
+        number = builder.call(operator.mul, one, value.node)
+        return builder.rearrange(self.frame.labels, number, [()] * len(axes), axes)
+
+    def result(self, out: fx.Node) -> fx.Node:
+        frame = self.frame
+        return self.builder.rearrange(frame.labels, out, (frame.tokens, frame.features), self.site.axes)
+
+
+def emit_gather_matmul(site: Site, builder: Builder) -> list[Emitted]:
+    (launch,), (term,), frame = plan_launches(site), site.terms, site.frame
+    operands = _Operands(builder, site)
+    bank = operands.matrix(term, 0, frame.features, term.depth)
+    width = builder.size(frame.labels.size(frame.features))
+    out = builder.call(
+        gather_matmul,
+        operands.x(term, launch.x_dtype),
+        bank,
+        *launch.emit_routing(builder),
+        operands.addend(),
+        term.scale,
+        0,
+        width,
+        term.dtype,
+        frame.root.dtype,
+    )
+    on_triton = uses_triton(operands.device, term.dtype, example(bank).dtype, frame.root.dtype)
+    implementation = projection.TRITON if on_triton else projection.GROUPED
+    return [Emitted(operands.result(out), "gather_matmul", implementation, "a lone shrink or expand")]
+
+
+def emit_projection(sites: Sequence[Site], builder: Builder) -> list[Emitted]:
+    """Siblings' first launches are one call. Each further launch adds to its own site's result."""
+    operands = [_Operands(builder, site) for site in sites]
+    launches = [plan_launches(site) for site in sites]
+    bases = [each.base() for each in operands]
+    outs, implementation = _project(
+        operands,
+        [first for first, *_ in launches],
+        weights=[weight for weight, _ in bases if weight],
+        biases=[bias for _, bias in bases],
+        addends=[addend for each in operands if (addend := each.addend())],
+    )
+    results = []
+    for each, out, (_, *further) in zip(operands, outs, launches, strict=True):
+        for launch in further:
+            (out,), _ = _project([each], [launch], weights=[], biases=[None], addends=[out])
+        results.append(Emitted(each.result(out), "project", implementation, _describe(each.site, len(sites))))
+    return results
+
+
+def _project(
+    operands: Sequence[_Operands],
+    launches: Sequence[Launch],
+    weights: list[fx.Node],
+    biases: list[fx.Node | None],
+    addends: list[fx.Node],
+) -> tuple[list[fx.Node], str]:
+    builder, lead, first = operands[0].builder, launches[0], launches[0].terms[0]
+    out_dtype = lead.frame.root.dtype
+    entries = [
+        (o, launch, term) for o, launch in zip(operands, launches, strict=True) for term in launch.terms
+    ]
+    arguments: tuple[Any, ...] = (
+        operands[0].x(first, out_dtype if weights else lead.x_dtype),
+        weights,
+        biases,
+        addends,
+        [o.matrix(term, 0, term.rank, term.depth) for o, _, term in entries],
+        [o.matrix(term, 1, o.frame.features, term.rank) for o, _, term in entries],
+        [float(term.scale) for _, _, term in entries],
+        [o.gate(term, launch.gate_rows()) for o, launch, term in entries],
+        [o.bias(term, term.dtype) for o, _, term in entries],
+        *lead.emit_routing(builder),
+        first.dtype,
+        out_dtype,
+    )
+    outs = builder.call(projection.project, *arguments)
+    needs_grad = any(launch.frame.root.example.requires_grad for launch in launches)
+    implementation = projection.implementation(Projection(*fx.node.map_arg(arguments, example)), needs_grad)
+    return [builder.call(operator.getitem, outs, i) for i in range(len(launches))], implementation
+
+
+def _describe(site: Site, siblings: int) -> str:
+    count = len(site.terms)
+    parts = ["a bank of adapters" if site.terms[0].selector else f"{count} adapter{'s' * (count > 1)}"]
+    parts += ["with the base"] if site.base else [f"alone: {site.note}"] if site.note else []
+    parts += [f"one of {siblings} siblings"] * (siblings > 1)
+    return ", ".join(parts)

@@ -1,0 +1,134 @@
+"""Which of a site's adapters share a launch, and how the rows choose among them."""
+
+import functools
+import operator
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from lora_fused_kernels.lora import routing
+from lora_fused_kernels.lora.problem import MAX_FUSED_RANK, MAX_SEPARATE_ADAPTERS
+
+from ..builder import Builder
+from ..canonical import widens
+from ..network import Axis, Factor
+from .sites import Site, are_exclusive
+from .terms import Frame, Term
+
+
+def leading_tokens(frame: Frame, factors: list[Factor]) -> Axis:
+    """The fewest leading token labels that cover the factors. The tokens inside them form a row."""
+    tokens = frame.labels.flat(frame.tokens)
+    carried = frame.labels.flat(*(axis for factor in factors for axis in factor.axes))
+    return tokens[: max((tokens.index(label) + 1 for label in carried if label in tokens), default=0)]
+
+
+def _is_routed(term: Term) -> bool:
+    return bool(term.selector or term.masks or term.rows is not None)
+
+
+@dataclass
+class Launch:
+    """One bank; or separate adapters, of which a row uses at most one; or adapters that all rows use."""
+
+    frame: Frame
+    terms: list[Term]
+
+    @property
+    def x_dtype(self) -> torch.dtype:
+        term = self.terms[0]
+        return term.x.value.dtype if widens(term.x.value.dtype, term.dtype) else term.dtype
+
+    def operands_key(self, term: Term) -> Hashable:
+        dtypes = tuple(matrix.value.dtype for matrix in term.matrices)
+        return term.x_key(self.frame), term.dtype, dtypes, _is_routed(term)
+
+    def takes(self, term: Term) -> bool:
+        first, terms = self.terms[0], [*self.terms, term]
+        if first.selector or term.selector or self.operands_key(first) != self.operands_key(term):
+            return False
+        if _is_routed(term):
+            return len(terms) <= MAX_SEPARATE_ADAPTERS and are_exclusive(self.frame, terms)
+        ranks = [self.frame.labels.size(each.rank) for each in terms]
+        widest = max([16, *(rank for rank in ranks if isinstance(rank, int))])
+        return widest * len(terms) <= MAX_FUSED_RANK
+
+    def gate_rows(self) -> Axis:
+        return leading_tokens(self.frame, [gate for term in self.terms for gate in term.gates])
+
+    def rows(self) -> Axis:
+        first = self.terms[0]
+        if first.rows is not None:
+            return first.row_axis
+        conditions = [mask.condition for term in self.terms for mask in term.masks]
+        return leading_tokens(
+            self.frame, [*conditions, first.selector.index] if first.selector else conditions
+        )
+
+    def routing_key(self) -> Hashable:
+        """Equal for launches, at any site, that choose their adapters alike."""
+        labels, rows = self.frame.labels, self.rows()
+
+        def describe(term: Term) -> Hashable:
+            masks = tuple((labels.layout(mask.condition, rows), mask.negated) for mask in term.masks)
+            chosen = term.selector
+            index = chosen and (labels.layout(chosen.index, rows), labels.size(chosen.slots), chosen.negative)
+            return term.rows, masks, index
+
+        return self.frame.root.example.device, labels.size(rows), tuple(map(describe, self.terms))
+
+    def emit_routing(self, builder: Builder) -> tuple[fx.Node | None, fx.Node | None]:
+        """The ops' `slots` and `order`, built once for all layers that route alike."""
+        if not _is_routed(self.terms[0]):
+            return None, None
+        labels, rows, key = self.frame.labels, self.rows(), self.routing_key()
+        slots = builder.once(("slots", key), lambda: self._emit_slots(builder))
+        row_length = labels.size(labels.flat(self.frame.tokens)[len(labels.flat(rows)) :])
+        if labels.size(rows) == 1 or not routing.worth_grouping(labels.size(rows), row_length):
+            return slots, None
+        return slots, builder.once(("order", key), lambda: builder.call(routing.group_rows, slots))
+
+    def _emit_slots(self, builder: Builder) -> fx.Node:
+        labels, rows, first = self.frame.labels, self.rows(), self.terms[0]
+        device = self.frame.root.example.device
+
+        def by_row(factor: Factor) -> fx.Node:
+            node = builder.arrange(labels, factor, [rows], device)
+            return (
+                node
+                if factor.value.example.device.type in (device.type, "meta")
+                else builder.call("to", node, device)
+            )
+
+        def applies(term: Term) -> fx.Node | None:
+            tests = [
+                builder.call(operator.invert, by_row(m.condition)) if m.negated else by_row(m.condition)
+                for m in term.masks
+            ]
+            return functools.reduce(functools.partial(builder.call, operator.and_), tests) if tests else None
+
+        if first.rows is not None:
+            slot_of = {row: slot for slot, term in enumerate(self.terms) for row in term.rows or ()}
+            return builder.integers([slot_of.get(row, -1) for row in range(labels.size(rows))], device)
+        if selector := first.selector:
+            count = builder.size(labels.size(selector.slots))
+            return builder.call(
+                routing.route, by_row(selector.index), applies(first), count, selector.negative
+            )
+        slots: fx.Node | int = -1
+        for slot, term in enumerate(self.terms):
+            slots = builder.call(torch.where, applies(term), slot, slots)
+        return builder.call("to", slots, torch.int32)
+
+
+def plan_launches(site: Site) -> list[Launch]:
+    """In order; the first takes the base along, and each adds to the result of the one before."""
+    launches: list[Launch] = []
+    for term in site.terms:
+        if launches and launches[-1].takes(term):
+            launches[-1].terms.append(term)
+        else:
+            launches.append(Launch(site.frame, [term]))
+    return launches

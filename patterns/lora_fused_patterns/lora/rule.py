@@ -1,0 +1,113 @@
+"""The `lora` rule: find the sites, check them, and let siblings share a launch."""
+
+import functools
+from collections.abc import Hashable
+
+from lora_fused_kernels.library import FLOAT_DTYPES, uses_triton
+from lora_fused_kernels.lora.problem import MAX_SIBLINGS
+
+from ..canonical import Add, Cast, Integers, Product, Scatter, Value, Where, is_view, widens
+from ..region import Region, obstacle
+from ..rule import Findings, Match, OnFailure
+from ..torch_internals import is_plain_tensor
+from ..view import GraphView
+from .emit import emit_gather_matmul, emit_projection
+from .launches import plan_launches
+from .sites import Site, read_site
+
+# The gradient's cost grows with the bank, and a table this long holds embeddings, not adapters.
+_MOST_SLOTS = 4096
+
+
+def find_lora(view: GraphView, on_failure: OnFailure) -> Findings:
+    sites: list[Site] = []
+    misses: dict[Value, str] = {}
+    claimed: set[Value] = set()
+    # Last to first, so that a whole sum is tried before its parts.
+    for root in reversed(view.values):
+        if root in claimed or not _could_be_root(root):
+            continue
+        try:
+            site = read_site(root, misses)
+            site = site and _checked(view, site, misses)
+        except Exception as error:
+            on_failure(root, error)
+            continue
+        if site:
+            sites.append(site)
+            claimed |= {root, *(factor.value for factor in site.region().inner if not factor.shared)}
+    missed = [(value, reason) for value, reason in misses.items() if value not in claimed]
+    return Findings(_match_siblings(view, sites[::-1]), sorted(missed, key=lambda miss: miss[0].position))
+
+
+def _could_be_root(value: Value) -> bool:
+    """Views stay outside, so that what aliased the result still does."""
+    op = value.op
+    if value.dtype not in FLOAT_DTYPES or is_view(op):
+        return False
+    if isinstance(op, Cast):
+        return not widens(op.source.dtype, value.dtype)
+    return isinstance(op, Add | Scatter | Where) or (isinstance(op, Product) and value.contracts)
+
+
+def _checked(view: GraphView, site: Site, misses: dict[Value, str]) -> Site | None:
+    reason = _unsupported(view, site) or obstacle(view, site.region())
+    if reason is None:
+        return site
+    if site.base and site.addend and site.addend.value.node:
+        return _checked(view, site.without_base(reason), misses)
+    misses.update((term.last_matmul, reason) for term in site.terms)
+    return None
+
+
+def _unsupported(view: GraphView, site: Site) -> str | None:
+    root, labels = site.frame.root, site.frame.labels
+    device = root.example.device
+    for value in (factor.value for factor in site.region().inputs):
+        if isinstance(value.op, Integers):
+            continue
+        if value.node is None:
+            return "an operand is made inside a larger operation"
+        if value.is_tensor and not is_plain_tensor(value.example):
+            return f"an operand is a {type(value.example).__name__}, not a plain tensor"
+    if (
+        site.addend
+        and not site.base
+        and (site.addend.value.dtype not in FLOAT_DTYPES or site.addend.value.example.device != device)
+    ):
+        return "it is added to a tensor of another kind"
+    if device.type != "cpu" and not uses_triton(device, root.dtype, *(term.dtype for term in site.terms)):
+        return f"there is no kernel for {root.dtype} on this {device.type} device"
+    for term in site.terms:
+        count = labels.size(term.selector.slots) if term.selector else 1
+        if isinstance(count, int) and count > _MOST_SLOTS:
+            return f"its table has {count} entries, and a bank of adapters at most {_MOST_SLOTS}"
+    return None
+
+
+def _sibling_key(site: Site) -> Hashable:
+    launch, frame = plan_launches(site)[0], site.frame
+    start = "base" if site.base else site.addend and site.addend.value.dtype
+    gate_rows = frame.labels.size(launch.gate_rows())
+    return launch.operands_key(launch.terms[0]), launch.routing_key(), gate_rows, start, frame.root.dtype
+
+
+def _match_siblings(view: GraphView, sites: list[Site]) -> list[Match]:
+    matches = []
+    groups: list[list[Site]] = []
+    open_groups: dict[Hashable, list[Site]] = {}
+    for site in sites:
+        if len(site.terms[0].matrices) == 1:
+            matches.append(Match(site.region(), functools.partial(emit_gather_matmul, site)))
+            continue
+        key = _sibling_key(site)
+        group = open_groups.get(key)
+        if not group or len(group) == MAX_SIBLINGS or obstacle(view, _region([*group, site])):
+            group = open_groups[key] = []
+            groups.append(group)
+        group.append(site)
+    return matches + [Match(_region(group), functools.partial(emit_projection, group)) for group in groups]
+
+
+def _region(sites: list[Site]) -> Region:
+    return functools.reduce(Region.__or__, (site.region() for site in sites))

@@ -1,0 +1,333 @@
+"""Reading a sum as one adapted layer: a start, and the adapters that are added to it in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from lora_fused_kernels.lora.problem import MAX_FUSED_RANK
+from lora_fused_kernels.lora.routing import WRAP
+
+from ..canonical import Add, Cast, Equals, Gather, Integers, Scatter, Value, Where, Zeros, widens
+from ..network import Axis, Factor, Labels, Mask, Network
+from ..region import Region
+from ..torch_internals import is_plain_tensor
+from .terms import Frame, Term, read_term
+
+# How deep sums of adapters may nest on the side that is added, as in y + (d1 + (d2 + d3)).
+_MOST_NESTING = 3
+
+
+@dataclass
+class Site:
+    """result = (base or addend) + the terms. A term with one matrix is a gather-matmul, and stands alone."""
+
+    frame: Frame
+    axes: tuple[Axis, ...]
+    terms: list[Term] = field(default_factory=list)
+    addend: Factor | None = None
+    base: Term | None = None
+    note: str = ""  # why the base is not part of it
+    opened: list[Factor] = field(default_factory=list)
+
+    def region(self) -> Region:
+        terms = [*self.terms, self.base] if self.base else self.terms
+        inner = [*self.opened, *(factor for term in terms for factor in term.opened)]
+        inputs = [factor for term in terms for factor in term.inputs()]
+        if self.addend and not self.base:
+            inputs.append(self.addend)
+        return Region((self.frame.root,), tuple(inner), tuple(inputs))
+
+    def without_base(self, note: str) -> Site:
+        return replace(self, base=None, note=note)
+
+
+def read_site(root: Value, misses: dict[Value, str]) -> Site | None:
+    for matrices in (2, 1):
+        for feature_axes in _feature_axes(root):
+            labels = Labels()
+            axes = tuple(map(labels.new, root.shape))
+            tokens = labels.flat(*(axis for i, axis in enumerate(axes) if i not in feature_axes))
+            frame = Frame(labels, root, tokens, labels.flat(*(axes[i] for i in feature_axes)), misses)
+            if site := _SumReader(frame, matrices).read(Factor(root, axes, root.position)):
+                return site
+    return None
+
+
+def _feature_axes(root: Value) -> Iterator[Sequence[int]]:
+    long_axes = [axis for axis, size in enumerate(root.shape) if size != 1]
+    yield from ([axis] for axis in reversed(long_axes))
+    if len(long_axes) > 2:
+        yield long_axes[-2:]  # heads and their width
+    if len(long_axes) < len(root.shape):
+        yield []
+
+
+def choice_of(frame: Frame, term: Term) -> tuple[Hashable, set[int]] | None:
+    """What decides whether a separate adapter applies to a row, and for which outcomes it does."""
+    if term.rows is not None:
+        return frame.labels.size(term.row_axis), set(term.rows)
+    for mask in term.masks:
+        test = mask.condition.value.op
+        if isinstance(test, Equals) and isinstance(test.right, int) and not mask.negated:
+            return frame.labels.layout(mask.condition.broadcast_input(test.left), frame.tokens), {test.right}
+    return None
+
+
+def are_exclusive(frame: Frame, terms: Sequence[Term]) -> bool:
+    """Whether no row can use two of them."""
+    choices = [choice for term in terms if (choice := choice_of(frame, term))]
+    outcomes = [outcome for _, own in choices for outcome in own]
+    same_test = len(choices) == len(terms) and len({test for test, _ in choices}) == 1
+    return len(terms) == 1 or (same_test and len(set(outcomes)) == len(outcomes))
+
+
+class _SumReader:
+    def __init__(self, frame: Frame, matrices: int, nesting: int = 0) -> None:
+        self.frame, self.matrices, self.nesting = frame, matrices, nesting
+        self.net = Network(frame.labels, frame.root.epoch)
+        self.terms: list[Term] = []
+        self.inside: set[Value] = set()
+        self.restarts: list[Factor | None] = []  # where(mask, restart + adapter, the sum so far)
+
+    def read(self, top: Factor) -> Site | None:
+        start = self._walk(top)
+        if not self.terms or not self._restarts_agree(start):
+            return None
+        if start and isinstance(start.value.op, Zeros):
+            start = None
+        site = Site(self.frame, top.axes, self.terms[::-1], start, opened=self.net.opened)
+        if start and self.matrices == 2:
+            self._join_base(site, start)
+        if not site.terms or (start and start.value.node is None and not site.base):
+            return None
+        return (
+            site
+            if all(self._is_adapter(term) or self._is_on_base(site, term) for term in site.terms)
+            else None
+        )
+
+    def _walk(self, total: Factor) -> Factor | None:
+        """Take adapters off the sum, last first. Returns what they were added to."""
+        while self.matrices == 2 or not self.terms:
+            *views, head = self._private_trail(total)
+            before = len(self.net.opened)
+            rest = self._step(head) if self.net.is_open_to(head) and not head.shared else None
+            if rest is None:
+                del self.net.opened[before:]
+                term = self._term(total) if not total.shared else None
+                if term is None or (self.terms and not self._is_adapter(term)):
+                    return total
+                self.terms.append(term)
+                return None
+            for factor in (*views, head):
+                self._own(factor)
+            total = replace(rest, shared=not self.inside.issuperset(rest.value.users))
+        return total
+
+    def _own(self, factor: Factor) -> None:
+        self.net.opened.append(factor)
+        self.inside.add(factor.value)
+
+    def _private_trail(self, factor: Factor) -> list[Factor]:
+        """Look through views and through casts that lose nothing that the result keeps."""
+        trail = [factor]
+        while not trail[-1].shared and (source := self.net.look_through(trail[-1])):
+            dtype = trail[-1].value.dtype
+            if not (widens(source.value.dtype, dtype) or dtype == self.frame.root.dtype):
+                break
+            trail.append(source)
+        return trail
+
+    def _term(self, factor: Factor, scale: float = 1.0) -> Term | None:
+        if not factor.value.contracts or factor.shared:
+            return None
+        term = read_term(self.frame, factor, self.matrices, scale)
+        if self.matrices == 1 and term and (term.selector is None or term.gates):
+            return None
+        return term
+
+    def _terms(self, factor: Factor, nested: bool) -> list[Term] | None:
+        """One adapter, or a sum of nothing but adapters."""
+        if not nested:
+            term = self._term(factor)
+            return term and [term]  # type: ignore[return-value]
+        if self.nesting == _MOST_NESTING or self.matrices == 1:
+            return None
+        reader = _SumReader(self.frame, self.matrices, self.nesting + 1)
+        if reader._walk(factor) is not None or not reader._restarts_agree(None):
+            return None
+        self.net.opened += reader.net.opened
+        return reader.terms
+
+    def _split(self, total: Factor) -> tuple[Factor, list[Term]] | None:
+        """An addition as its other side and its adapters."""
+        op = total.value.op
+        if not isinstance(op, Add) or total.shared or not self.net.is_open_to(total):
+            return None
+        left, right = total.broadcast_input(op.left), total.broadcast_input(op.right)
+        if op.alpha != 1:
+            term = self._term(right, op.alpha)
+            return term and (left, [term])  # type: ignore[return-value]
+        if self._is_bias(left) or self._is_bias(right):
+            return None  # read with its matmul
+        for nested in (False, True):
+            found = [
+                (rest, terms)
+                for rest, side in ((left, right), (right, left))
+                if (terms := self._terms(side, nested))
+            ]
+            if found:
+                return max(found, key=lambda option: all(map(self._is_adapter, option[1])))
+        return None
+
+    def _is_bias(self, factor: Factor) -> bool:
+        tokens = set(self.frame.labels.flat(self.frame.tokens))
+        value = factor.value
+        is_vector = not self.net.carried(factor) & tokens if tokens else value.origin.op == "placeholder"
+        return is_vector and self.matrices == 2 and (bool(tokens) or len(value.shape) == 1)
+
+    def _step(self, total: Factor) -> Factor | None:
+        op = total.value.op
+        if isinstance(op, Where):
+            return self._where_step(total, op)
+        if isinstance(op, Scatter):
+            return self._rows_step(total, op) if self.matrices == 2 else None
+        if split := self._split(total):
+            self.terms += split[1]
+            return split[0]
+        return None
+
+    def _where_step(self, total: Factor, op: Where) -> Factor | None:
+        if op.if_true is None or op.if_false is None:
+            return None
+        condition = self.net.strip(total.broadcast_input(op.mask), broadcasts=True)
+        if not self.net.carried(condition) <= set(self.frame.labels.flat(self.frame.tokens)):
+            return None
+        for changed, kept in ((op.if_true, op.if_false), (op.if_false, op.if_true)):
+            *casts, side = self._private_trail(total.broadcast_input(changed))
+            rest = total.broadcast_input(kept)
+            start, terms = self._split(side) or (None, self._terms(side, nested=False))
+            if not terms:
+                continue
+            if start is None or not self._same(start, rest):
+                self.restarts.append(start)
+            for factor in (*casts, *([side] if start else [])):
+                self._own(factor)
+            mask = Mask(condition, negated=changed is op.if_false)
+            self.terms += [replace(term, masks=[*term.masks, mask]) for term in terms]
+            return rest
+        return None
+
+    def _same(self, a: Factor, b: Factor) -> bool:
+        axes = self.frame.tokens, self.frame.features
+        return self.frame.labels.layout(a, *axes) == self.frame.labels.layout(b, *axes)
+
+    def _restarts_agree(self, start: Factor | None) -> bool:
+        """Replacing a row's sum equals adding to it, if no other adapter has touched the row."""
+        if not self.restarts:
+            return True
+        from_zero = start is None or isinstance(start.value.op, Zeros)
+        return are_exclusive(self.frame, self.terms) and all(
+            from_zero if restart is None else start is not None and self._same(restart, start)
+            for restart in self.restarts
+        )
+
+    def _constant_rows(self, index: Factor, count: object) -> tuple[int, ...] | None:
+        op = index.value.op
+        if not isinstance(op, Integers) or not isinstance(count, int):
+            return None
+        rows = tuple(row % count for row in op.values if -count <= row < count)
+        return rows if len(set(rows)) == len(op.values) else None
+
+    def _takes_rows(self, factor: Factor, rows: tuple[int, ...], axis: Axis, count: int) -> Gather | None:
+        """The gather, if the factor is those rows of a table's first axis."""
+        op, flat = factor.value.op, self.frame.labels.flat
+        if not isinstance(op, Gather) or op.axis != 0 or op.table.shape[0] != count:
+            return None
+        if op.negative != WRAP and isinstance(op.index.op, Integers) and min(op.index.op.values) < 0:
+            return None
+        same_rows = self._constant_rows(factor.input(op.index, ()), count) == rows
+        return (
+            op if same_rows and flat(factor.axes[0]) == flat(axis) and self.net.is_open_to(factor) else None
+        )
+
+    def _rows_step(self, total: Factor, op: Scatter) -> Factor | None:
+        """y[rows] += adapter(x[rows]), for constant rows: how PEFT runs a mixed batch."""
+        frame, labels, count = self.frame, self.frame.labels, total.value.shape[0]
+        rows = self._constant_rows(total.input(op.index, ()), count)
+        row_axis, tokens = labels.flat(total.axes[0]), labels.flat(frame.tokens)
+        if (
+            rows is None
+            or tokens[: len(row_axis)] != row_axis
+            or op.rows.shape != (len(rows), *total.value.shape[1:])
+        ):
+            return None
+        some = labels.new(len(rows))
+        part = _SumReader(replace(frame, tokens=some + tokens[len(row_axis) :]), 2, _MOST_NESTING)
+        *opened, added = part._private_trail(total.input(op.rows, (some, *total.axes[1:])))
+        target = total.input(op.target, total.axes)
+        if op.adds:
+            terms = part._terms(added, nested=False)
+        else:
+            old, terms = part._split(added) or (None, None)
+            gather = old and self._takes_rows(old, rows, some, count)
+            if not old or not gather or old.shared:
+                return None
+            if not self._same(old.input(gather.table, (total.axes[0], *old.axes[1:])), target):
+                return None
+            opened += [added, old]
+        if not terms:
+            return None
+        (term,) = terms
+        source = self._takes_rows(term.x, rows, some, count)
+        if (
+            not source
+            or term.selector
+            or term.masks
+            or any(self.net.carried(g) & set(labels.flat(some)) for g in term.gates)
+        ):
+            return None
+        x = self.net.strip(term.x.input(source.table, (total.axes[0], *term.x.axes[1:])), (term.dtype,))
+        for factor in opened:
+            self._own(factor)
+        self.terms.append(replace(term, x=x, rows=rows, row_axis=row_axis, opened=[*term.opened, term.x]))
+        return target
+
+    def _is_adapter(self, term: Term) -> bool:
+        """Two dense matmuls in a row are an adapter by themselves only if they narrow, with no gate between."""
+        if term.selector:
+            return True
+        labels = self.frame.labels
+        rank, sizes = labels.size(term.rank), (labels.size(term.depth), labels.size(self.frame.features))
+        ranks = set(labels.flat(term.rank))
+        for gate in term.gates:
+            carried = self.net.carried(gate)
+            if gate.value.dtype.is_floating_point and carried & ranks and carried - ranks:
+                return False  # a gated MLP
+        if not isinstance(rank, int):
+            return True
+        return rank <= MAX_FUSED_RANK and any(not isinstance(size, int) or rank < size for size in sizes)
+
+    def _is_on_base(self, site: Site, term: Term) -> bool:
+        return site.base is not None and site.base.x_key(self.frame) == term.x_key(self.frame)
+
+    def _join_base(self, site: Site, start: Factor) -> None:
+        frame = self.frame
+        base = read_term(frame, replace(start, shared=False), 1) if start.value.contracts else None
+        if base is None or base.selector or base.masks or base.gates or base.scale != 1:
+            site.note = "the base is not a plain matmul"
+        elif not all(is_plain_tensor(factor.value.example) for factor in base.inputs()):
+            site.note = "the base weight is a tensor subclass"
+        elif start.shared:
+            site.note = "the base output is also used elsewhere"
+        elif base.x_key(frame) != site.terms[0].x_key(frame):
+            site.note = "the base has another input"
+        elif base.dtype != frame.root.dtype or not (
+            widens(base.x.value.dtype, base.dtype) or base.dtype == site.terms[0].dtype
+        ):
+            site.note = "the base has another dtype"
+            if isinstance(frame.root.op, Cast):
+                site.terms.clear()  # without the cast, the sum may still take its base along
+        else:
+            site.base = base

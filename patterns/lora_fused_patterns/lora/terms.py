@@ -1,0 +1,258 @@
+"""Reading one term of a sum as a base projection, an adapter or a lone gather-matmul."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import torch
+
+from lora_fused_kernels.library import FLOAT_DTYPES
+
+from ..canonical import Add, Gather, Product, Value
+from ..effects import name_of
+from ..network import Axis, Factor, Labels, Mask, Network, Selector
+
+# Real spellings open in about ten steps; the bound keeps the pass linear in the graph's size.
+_MOST_STEPS = 40
+
+
+@dataclass
+class Frame:
+    """A result seen as [tokens, features]."""
+
+    labels: Labels
+    root: Value
+    tokens: Axis
+    features: Axis
+    misses: dict[Value, str]
+
+
+@dataclass(frozen=True)
+class Bias:
+    """Added after the last matmul, so only the scales that were met before it apply to it."""
+
+    vector: Factor
+    scale: float
+    gates: tuple[Factor, ...]
+    indicators: int
+
+
+@dataclass
+class Term:
+    """x times one matrix or two, scaled, gated and masked by row. With a selector, the matrices are banks."""
+
+    x: Factor
+    depth: Axis  # x's features
+    matrices: list[Factor]  # in the order in which they apply
+    rank: Axis
+    slots: list[Axis]  # each matrix's slot axis
+    selector: Selector | None
+    masks: list[Mask]
+    gates: list[Factor]
+    negated_gates: list[Factor]  # those of the gates that are masks, and pass where false
+    scale: float
+    bias: Bias | None
+    dtype: torch.dtype
+    opened: list[Factor]
+    last_matmul: Value
+    rows: tuple[int, ...] | None = None  # it applies only to these rows of the leading axis `row_axis`
+    row_axis: Axis = ()
+
+    def inputs(self) -> list[Factor]:
+        inputs = [self.x, *self.matrices, *self.gates, *(mask.condition for mask in self.masks)]
+        inputs += [self.selector.index] if self.selector else []
+        return [*inputs, self.bias.vector] if self.bias else inputs
+
+    def x_key(self, frame: Frame) -> Hashable:
+        return frame.labels.layout(self.x, frame.tokens, self.depth)
+
+
+def read_term(frame: Frame, factor: Factor, matrices: int, scale: float = 1.0) -> Term | None:
+    """Read a factor as x times this many matrices."""
+    for find_selectors in (True, False):
+        reader = _Reader(frame, factor, scale, find_selectors)
+        term = reader.read(matrices)
+        # A one-hot that selects no bank can still be an ordinary gate.
+        if term or not reader.net.selectors or matrices == 1:
+            return term
+    return None
+
+
+class _Reader:
+    def __init__(self, frame: Frame, factor: Factor, scale: float, find_selectors: bool) -> None:
+        self.frame, self.labels = frame, frame.labels
+        self.net = Network(
+            frame.labels, frame.root.epoch, [factor], scale=scale, find_selectors=find_selectors
+        )
+        self.bias: Bias | None = None
+
+    def read(self, count: int) -> Term | None:
+        last = self._take_matrix(self.frame.features, is_last=True)
+        if last is None:
+            return None
+        matrices = [last]
+        if count == 2:
+            first = self._take_matrix(self._beyond(last, self.frame.features), is_last=False)
+            if first is None:
+                self._explain_missing_shrink(last)
+                return None
+            matrices.insert(0, first)
+        return self._finish(matrices)
+
+    def _set(self, *axes: Axis) -> set[int]:
+        return set(self.labels.flat(*axes))
+
+    def _beyond(self, factor: Factor, *axes: Axis) -> Axis:
+        """The factor's labels, in its order, that are neither in `axes` nor slots."""
+        known = self._set(*axes) | self.net.slot_labels()
+        return tuple(label for label in self.labels.flat(*factor.axes) if label not in known)
+
+    def _take_matrix(self, outputs: Axis, is_last: bool) -> Factor | None:
+        """Open the factors that carry `outputs` until one is a matrix, the same for all tokens."""
+        net = self.net
+        for _ in range(_MOST_STEPS):
+            tokens, wanted = self._set(self.frame.tokens), self._set(outputs) - net.slot_labels()
+            carriers = [f for f in net.factors if not wanted or wanted & net.carried(f)]
+            candidates = [f for f in carriers if self._is_matrix(f, outputs, is_last)]
+            if candidates and net.matmuls and (len(carriers) == 1 or not is_last or not wanted):
+                matrix = max(reversed(candidates), key=lambda f: len(net.carried(f) & net.slot_labels()))
+                single_row = [f for f in candidates if self._gathers(f, single_row=True)]
+                if not single_row:
+                    net.factors.remove(matrix)
+                    return matrix
+                carriers = single_row
+            outer = tokens | self._set(outputs)
+            ranked = sorted(
+                (f for f in carriers if (is_last and wanted) or f.value.contracts or net.carried(f) - outer),
+                key=lambda f: (not net.carried(f) - outer, not self._gathers(f), not f.value.contracts),
+            )
+            if not any(self._open(factor, is_last) for factor in ranked):
+                return None
+        return None
+
+    def _is_matrix(self, factor: Factor, outputs: Axis, is_last: bool) -> bool:
+        net, carried = self.net, self.net.carried(factor)
+        wanted, inputs = self._set(outputs) - net.slot_labels(), set(self._beyond(factor, outputs))
+        if carried & self._set(self.frame.tokens) or not wanted <= carried:
+            return False
+        # Only a rank can be 1, and then the matrix still has its outputs.
+        if not inputs and not (is_last and wanted):
+            return False
+        return any(inputs <= net.carried(other) for other in net.factors if other is not factor)
+
+    def _gathers(self, factor: Factor, single_row: bool = False) -> bool:
+        op = self.net.trail(factor)[-1].value.op
+        return isinstance(op, Gather) and (not single_row or all(size == 1 for size in op.index.shape))
+
+    def _open(self, factor: Factor, is_last: bool) -> bool:
+        net, op = self.net, factor.value.op
+        if not isinstance(op, Add):
+            return net.open(factor)
+        if not is_last or net.matmuls or self.bias or op.alpha != 1 or not net.is_open_to(factor):
+            return False
+        for product, vector in ((op.left, op.right), (op.right, op.left)):
+            bias = factor.broadcast_input(vector)
+            if product.contracts and net.carried(bias) <= self._set(self.frame.features):
+                net.factors.remove(factor)
+                net.note(factor)
+                indicators = len(net.masks) + len(net.selectors)
+                self.bias = Bias(net.strip(bias), net.scale, tuple(net.factors), indicators)
+                net.factors.append(factor.broadcast_input(product))
+                return True
+        return False
+
+    def _finish(self, matrices: list[Factor]) -> Term | None:
+        net, frame, labels = self.net, self.frame, self.labels
+        rank = self._beyond(matrices[-1], frame.features) if len(matrices) == 2 else ()
+        depth = self._beyond(matrices[0], rank if len(matrices) == 2 else frame.features)
+        tokens = self._set(frame.tokens)
+        inputs = [f for f in net.factors if net.carried(f) == tokens | self._set(depth)]
+        if not inputs or self._set(depth) & self._set(frame.features):
+            return None
+        x = inputs[0]
+        gates = [factor for factor in net.factors if factor is not x]
+        masks = [mask for mask in net.masks if net.carried(mask.condition) <= tokens]
+        column_masks = [mask for mask in net.masks if mask not in masks]
+        gates += [mask.condition for mask in column_masks]
+        if any(not net.carried(gate) <= tokens | self._set(rank) for gate in gates):
+            return None
+        # A sum over a label that nothing carries would multiply by its size.
+        if self._set(tuple(net.summed)) != self._set(rank, depth) | net.slot_labels():
+            return None
+        slots = self._slot_axes(matrices)
+        if slots is None or not self._bias_fits():
+            return None
+
+        dtypes = tuple(matmul.dtype for matmul in net.matmuls)
+        if any(
+            value.dtype not in FLOAT_DTYPES for value in (*net.matmuls, *(f.value for f in (x, *matrices)))
+        ):
+            return None
+        if odd := [dtype for dtype in net.rounded_to if dtype not in (frame.root.dtype, *dtypes)]:
+            if len(matrices) == 2:
+                frame.misses[net.matmuls[0]] = f"an intermediate result is rounded to {odd[0]} on purpose"
+            return None
+        x, *matrices = (net.strip(factor, dtypes) for factor in (x, *matrices))
+        return Term(
+            x=x,
+            depth=labels.flat(depth),
+            matrices=matrices,
+            rank=rank,
+            slots=slots,
+            selector=net.selectors[0] if net.selectors else None,
+            masks=masks,
+            negated_gates=[mask.condition for mask in column_masks if mask.negated],
+            gates=gates,
+            scale=net.scale,
+            bias=self.bias,
+            dtype=functools.reduce(torch.promote_types, dtypes),
+            opened=net.opened,
+            last_matmul=net.matmuls[0],
+        )
+
+    def _slot_axes(self, matrices: list[Factor]) -> list[Axis] | None:
+        """Each matrix's slot axis, if one index selects in all of them or in none."""
+        net, labels, tokens = self.net, self.labels, self.frame.tokens
+        if not net.selectors:
+            return [()] * len(matrices)
+        choices = {(labels.layout(s.index, tokens), labels.size(s.slots), s.negative) for s in net.selectors}
+        if len(choices) > 1 or any(not net.carried(s.index) <= self._set(tokens) for s in net.selectors):
+            return None
+        axes = {labels.flat(selector.slots) for selector in net.selectors}
+        slots = [tuple(a for a in labels.flat(*m.axes) if a in net.slot_labels()) for m in matrices]
+        return slots if set(slots) == axes else None
+
+    def _bias_fits(self) -> bool:
+        """The op adds a bias to all rows of a separate adapter, and scales it by one number."""
+        net, bias = self.net, self.bias
+        if bias is None:
+            return True
+        by_row = any(net.carried(gate) for gate in bias.gates)
+        return not (net.selectors or by_row or len(net.masks) > bias.indicators or net.scale == 0)
+
+    def _explain_missing_shrink(self, last: Factor) -> None:
+        """Say why, if the matmul's input does come from a narrowing matmul."""
+        net = self.net
+        rank = self.labels.size(self._beyond(last, self.frame.features))
+        width = self.labels.size(self.frame.features)
+        if net.selectors or not (isinstance(rank, int) and isinstance(width, int) and 2 * rank <= width):
+            return
+        reason = None
+        for factor in net.blocked:
+            elsewhere = factor.value.epoch == net.epoch
+            reason = (
+                "the rank-sized product is also used elsewhere"
+                if elsewhere
+                else ("autocast or the grad mode changes between its two matmuls")
+            )
+        for value in (factor.value for factor in net.factors):
+            source = net.trail(net.factors[0])[-1].value if value.contracts else value
+            name = name_of(source.origin) or ""
+            if name.startswith("conv") and not isinstance(source.op, Product):
+                reason = "its first convolution has overlapping or padded windows"
+            elif source.op is None and [v.contracts for v in source.inputs if v.is_tensor] == [True]:
+                reason = f"{name or 'an unknown operation'} lies between its two matmuls"
+        if reason:
+            self.frame.misses[net.matmuls[0]] = reason

@@ -1,0 +1,74 @@
+"""Whether some nodes may be replaced by one call, and where that call goes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import networkx as nx
+from torch import fx
+
+from . import effects
+from .canonical import Value
+from .network import Factor
+from .view import GraphView
+
+_CHANGED = "an input is changed in place while the adapter is being applied"
+_LATE = "an input is ready only after the first result is needed"
+
+
+@dataclass(frozen=True)
+class Region:
+    """The new call goes where the first root is. Inner values that others use stay in the graph."""
+
+    roots: tuple[Value, ...]
+    inner: tuple[Factor, ...]
+    inputs: tuple[Factor, ...]
+
+    @property
+    def position(self) -> int:
+        return min(root.position for root in self.roots)
+
+    def __or__(self, other: Region) -> Region:
+        return Region(self.roots + other.roots, self.inner + other.inner, self.inputs + other.inputs)
+
+    def values(self) -> set[Value]:
+        return {*self.roots, *(factor.value for factor in self.inner)}
+
+
+def obstacle(view: GraphView, region: Region) -> str | None:
+    """Why the region cannot become one call, if it cannot."""
+    position, inside = region.position, region.values()
+    if len({root.epoch for root in region.roots}) > 1:
+        return "autocast or the grad mode changes inside it"
+    for factor in region.inputs:
+        if not inside.issuperset(view.writes_between(factor.value, *sorted((factor.read_at, position)))):
+            return _CHANGED
+        if factor.value.overwrites is not None and factor.value.position >= position:
+            return _LATE
+    for node in late_inputs(view, region):
+        value = view.values[view.position[node]]
+        if value in region.roots or not _can_move(value) or value.epoch != region.roots[0].epoch:
+            return _LATE
+        if any(view.writes_between(source, position - 1, value.position) for source in value.inputs):
+            return _CHANGED
+    return None
+
+
+def late_inputs(view: GraphView, region: Region) -> list[fx.Node]:
+    """The nodes that must move up for the new call to see its inputs, in order. A root here is a cycle."""
+    position = region.position
+    later = nx.subgraph_view(view.dataflow, filter_node=lambda node: view.position[node] >= position)
+    needed = {
+        f.value.origin for f in region.inputs if f.value.own_node is not None and f.value.origin in later
+    }
+    for node in list(needed):
+        needed |= nx.ancestors(later, node)
+    return sorted(needed, key=view.position.__getitem__)
+
+
+def _can_move(value: Value) -> bool:
+    if value.origin.op in ("placeholder", "get_attr"):
+        return True
+    if value.is_write or value.contracts:
+        return False
+    return value.op is not None or effects.is_cheap_and_pure(value.origin)

@@ -1,0 +1,79 @@
+"""What a rule gives the driver, and what the driver reports."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from .builder import Builder
+from .canonical import Value
+from .region import Region
+from .view import GraphView
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """One place that was rewritten. `detail` says what was fused there, and what was not."""
+
+    family: str
+    op: str
+    implementation: str
+    module_path: str
+    source_line: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Declined:
+    """One place that came close and was left as it was."""
+
+    family: str
+    reason: str
+    module_path: str
+    source_line: str
+
+
+@dataclass(frozen=True)
+class Emitted:
+    node: fx.Node
+    op: str
+    implementation: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Match:
+    """`emit` builds a replacement for each of the region's roots."""
+
+    region: Region
+    emit: Callable[[Builder], Sequence[Emitted]]
+
+
+@dataclass
+class Findings:
+    matches: list[Match] = field(default_factory=list)
+    misses: list[tuple[Value, str]] = field(default_factory=list)
+
+
+# Told of an exception at a value. It raises it again, or returns so that the rule goes on elsewhere.
+OnFailure = Callable[[Value, Exception], None]
+Rule = Callable[[GraphView, OnFailure], Findings]
+
+_PLUMBING = re.compile(r"^[LG]\['(self|fn|args)'\]|\.__dict__\['_modules'\]|\._modules")
+_SUBSCRIPT = re.compile(r"(?:^[LG])?\['?([^\]']*)'?\]")
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+
+
+def module_path(node: fx.Node) -> str:
+    """The innermost module, as `named_modules` would name it below the traced frame."""
+    stack = node.meta.get("nn_module_stack")
+    if not stack:
+        return ""
+    path = list(stack.values())[-1][0]
+    return _SUBSCRIPT.sub(r".\1", _PLUMBING.sub("", path)).lstrip(".")
+
+
+def source_line(node: fx.Node) -> str:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return ":".join(frames[-1]) if frames else ""

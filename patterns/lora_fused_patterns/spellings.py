@@ -1,0 +1,367 @@
+"""From the many ways to write an operation to its one canonical form.
+
+Each reader takes a call's arguments as torch does, and returns None for a use that it does not know.
+"""
+
+import inspect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
+
+import torch
+
+from lora_fused_kernels.lora.routing import ERROR, WRAP
+
+from .canonical import (
+    Add,
+    Cast,
+    Equals,
+    Gather,
+    Integers,
+    Iota,
+    LocalAxes,
+    OneHot,
+    Op,
+    Product,
+    Reshape,
+    Scatter,
+    Value,
+    Where,
+    Zeros,
+)
+from .sizes import Size, quotient
+
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+class Call(Protocol):
+    """The call that is being read."""
+
+    result: Value
+
+    def step(self, op: Op, shape: Sequence[Size] | None = None, dtype: torch.dtype | None = None) -> Value:
+        """A value inside the call, by default shaped like its result."""
+
+
+Reader = Callable[..., Op | None]
+_READERS: dict[str, tuple[Reader, inspect.Signature]] = {}
+
+
+def reads(*names: str) -> Callable[[Reader], Reader]:
+    def register(reader: Reader) -> Reader:
+        _READERS.update(dict.fromkeys(names, (reader, inspect.signature(reader))))
+        return reader
+
+    return register
+
+
+def read(name: str, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Op | None:
+    if name not in _READERS or "out" in kwargs:
+        return None
+    reader, signature = _READERS[name]
+    try:
+        signature.bind(call, *args, **kwargs)
+    except TypeError:
+        return None
+    return reader(call, *args, **kwargs)
+
+
+def is_number(item: object) -> bool:
+    return isinstance(item, int | float)
+
+
+def is_tensor(item: object) -> bool:
+    return isinstance(item, Value) and item.is_tensor
+
+
+def all_ints(items: Sequence[Any]) -> bool:
+    return all(type(item) is int for item in items)
+
+
+def einsum(
+    terms: Sequence[tuple[Value, Sequence[Hashable]]],
+    result: Sequence[Hashable],
+    contracts: bool = False,
+    scale: float = 1.0,
+) -> Product | None:
+    """A product with one label for each axis. Axes of size 1 broadcast."""
+    sizes: dict[Hashable, Size] = {}
+    labelled: list[tuple[Value, LocalAxes]] = []
+    for value, labels in terms:
+        if len(labels) != len(value.shape) or len(set(labels)) != len(labels):
+            return None
+        axes = list(zip(labels, value.shape, strict=True))
+        sizes.update((label, size) for label, size in axes if size != 1)
+        labelled.append((value, tuple((label,) if size != 1 else () for label, size in axes)))
+    result_axes = tuple((label,) if label in sizes else () for label in result)
+    return Product(tuple(labelled), result_axes, sizes, contracts, scale)
+
+
+def trailing(rank: int) -> list[Hashable]:
+    """Labels that line up under broadcasting."""
+    return list(range(-rank, 0))
+
+
+# Views and casts
+
+
+@reads("view", "reshape", "_unsafe_view", "view_as", "reshape_as", "flatten", "unflatten", "ravel")
+@reads("squeeze", "unsqueeze", "contiguous", "clone", "alias")
+def _reshape(call: Call, input: Value, *args: Any, **kwargs: Any) -> Op | None:
+    return Reshape(input) if input.dtype == call.result.dtype else None  # view(dtype) reinterprets bits
+
+
+@reads("dropout")
+def _dropout(call: Call, input: Value, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Op | None:
+    return Reshape(input) if training is False or (is_number(p) and p == 0) else None
+
+
+@reads("to", "_to_copy", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool")
+def _cast(call: Call, input: Value, *args: Any, **kwargs: Any) -> Op | None:
+    if not is_tensor(input) or input.example.device != call.result.example.device:
+        return None
+    return Reshape(input) if input.dtype == call.result.dtype else Cast(input)
+
+
+@reads("permute")
+def _permute(call: Call, input: Value, *order: Any, dims: Any = None) -> Op | None:
+    order = dims or (order[0] if order and isinstance(order[0], Sequence) else order)
+    rank = len(input.shape)
+    return einsum([(input, range(rank))], [axis % rank for axis in order]) if all_ints(order) else None
+
+
+@reads("transpose", "swapaxes", "swapdims")
+def _transpose(call: Call, input: Value, dim0: Any, dim1: Any) -> Op | None:
+    order = list(range(len(input.shape)))
+    if not order or not all_ints((dim0, dim1)):
+        return None
+    order[dim0], order[dim1] = order[dim1], order[dim0]
+    return _permute(call, input, order)
+
+
+@reads("movedim", "moveaxis")
+def _movedim(call: Call, input: Value, source: Any, destination: Any) -> Op | None:
+    order = list(range(len(input.shape)))
+    if not order or not all_ints((source, destination)):
+        return None
+    order.insert(destination % len(input.shape), order.pop(source))
+    return _permute(call, input, order)
+
+
+@reads("t")
+def _reverse_axes(call: Call, input: Value) -> Op | None:
+    return _permute(call, input, range(len(input.shape))[::-1])
+
+
+@reads("getattr")
+def _attribute(call: Call, input: Any, name: str) -> Op | None:
+    if name == "mT":
+        return _transpose(call, input, -1, -2)
+    return _reverse_axes(call, input) if name == "T" else None
+
+
+@reads("expand", "expand_as", "broadcast_to")
+def _expand(call: Call, input: Value, *args: Any, **kwargs: Any) -> Op | None:
+    labels, shape = trailing(len(call.result.shape)), call.result.shape
+    source = tuple(
+        (a,) if n != 1 else () for a, n in zip(trailing(len(input.shape)), input.shape, strict=True)
+    )
+    return Product(((input, source),), tuple((a,) for a in labels), dict(zip(labels, shape, strict=True)))
+
+
+@reads("repeat_interleave")
+def _repeat(
+    call: Call, input: Value, repeats: Any = None, dim: Any = None, *, output_size: Any = None
+) -> Op | None:
+    rank = len(input.shape)
+    if repeats is None or is_tensor(repeats) or not rank or not (type(dim) is int or rank == 1):
+        return None
+    axis = (dim or 0) % rank
+    if (count := quotient(call.result.shape[axis], input.shape[axis])) is None:
+        return None
+    source = tuple((a,) for a in range(rank))
+    result = tuple((a, "repeat") if a == axis else (a,) for a in range(rank))
+    return Product(((input, source),), result, {**dict(enumerate(input.shape)), "repeat": count})
+
+
+# Element-wise arithmetic
+
+
+@reads("mul", "multiply")
+def _multiply(call: Call, input: Any, other: Any) -> Op | None:
+    if not call.result.dtype.is_floating_point:
+        return None
+    scale, terms = 1.0, []
+    for item in (input, other):
+        if isinstance(item, Value):
+            terms.append((item, trailing(len(item.shape))))
+        elif is_number(item):
+            scale *= item
+        else:
+            return None
+    if len(terms) == 1 and terms[0][0].dtype != call.result.dtype:
+        terms = [(call.step(Cast(terms[0][0])), terms[0][1])]
+    return einsum(terms, trailing(len(call.result.shape)), scale=scale)
+
+
+@reads("div", "divide", "truediv", "true_divide")
+def _divide(call: Call, input: Any, other: Any, *, rounding_mode: Any = None) -> Op | None:
+    if rounding_mode is not None:
+        return _floor_divide(call, input, other)
+    return _multiply(call, input, 1 / other) if is_number(other) and other != 0 else None
+
+
+@reads("neg")
+def _negate(call: Call, input: Value) -> Op | None:
+    return _multiply(call, input, -1)
+
+
+@reads("add")
+def add(call: Call, input: Any, other: Any, *, alpha: Any = 1) -> Op | None:
+    if not is_number(alpha) or not call.result.dtype.is_floating_point:
+        return None
+    if is_tensor(input) and is_tensor(other):
+        return Add(input, other, alpha)
+    # Python's sum() starts from 0.
+    return _multiply(call, other, alpha) if is_number(input) and input == 0 else None
+
+
+@reads("sub", "subtract")
+def _subtract(call: Call, input: Any, other: Any, *, alpha: Any = 1) -> Op | None:
+    return add(call, input, other, alpha=-alpha) if is_number(alpha) else None
+
+
+@reads("where")
+def _where(call: Call, condition: Value, input: Any, other: Any) -> Op | None:
+    sides = []
+    for side in (input, other):
+        if (is_number(side) and side == 0) or (is_tensor(side) and isinstance(side.op, Zeros)):
+            sides.append(None)
+        elif is_tensor(side):
+            sides.append(side)
+        else:
+            return None
+    return Where(condition, *sides) if condition.dtype == torch.bool and any(sides) else None
+
+
+@reads("Tensor.where")
+def _where_method(call: Call, input: Value, condition: Value, other: Any) -> Op | None:
+    return _where(call, condition, input, other)
+
+
+@reads("masked_fill")
+def _masked_fill(call: Call, input: Value, mask: Value, value: Any) -> Op | None:
+    return _where(call, mask, value, input)
+
+
+@reads("eq")
+def _equals(call: Call, input: Any, other: Any) -> Op | None:
+    left, right = (input, other) if is_tensor(input) else (other, input)
+    if not is_tensor(left) or left.dtype not in INDEX_DTYPES:
+        return None
+    if (type(right) is int and abs(right) < 2**31) or (is_tensor(right) and right.dtype in INDEX_DTYPES):
+        return Equals(left, right)
+    return None
+
+
+# Constants
+
+
+@reads("zeros", "zeros_like", "new_zeros")
+def _zeros(call: Call, *args: Any, requires_grad: bool = False, **kwargs: Any) -> Op | None:
+    return None if requires_grad else Zeros()
+
+
+@reads("tensor", "as_tensor")
+def _literal(call: Call, data: Any, **kwargs: Any) -> Op | None:
+    if is_number(data) and data == 0:
+        return _zeros(call, **kwargs)
+    listed = isinstance(data, Sequence) and all_ints(data) and call.result.dtype in INDEX_DTYPES
+    return Integers(tuple(data)) if listed else None
+
+
+@reads("arange")
+def _arange(call: Call, *bounds: Any, dtype: Any = None, device: Any = None) -> Op | None:
+    from_zero = len(bounds) == 1 or (len(bounds) == 2 and bounds[0] == 0)
+    return Iota() if from_zero and call.result.dtype in INDEX_DTYPES else None
+
+
+@reads("floordiv", "floor_divide")
+def _floor_divide(call: Call, input: Any, other: Any) -> Op | None:
+    counts = is_tensor(input) and isinstance(input.op, Iota) and type(other) is int and other > 0
+    return Iota(input.op.run * other) if counts else None
+
+
+# Indexing
+
+
+def _as_index(call: Call, item: Any) -> Value | None:
+    if is_tensor(item) and item.dtype in INDEX_DTYPES:
+        return item  # type: ignore[no-any-return]
+    if isinstance(item, list) and item and all_ints(item):
+        return call.step(Integers(tuple(item)), (len(item),), torch.int64)
+    return None
+
+
+def _read_index(call: Call, table: Value, index: Any) -> tuple[int, Value | None] | None:
+    """The one axis that an index gathers on, if every other axis is kept whole."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    items = [item for item in items if item is not None]
+    for at, item in enumerate(items):
+        if item is Ellipsis:
+            items[at : at + 1] = [slice(None)] * (len(table.shape) - len(items) + 1)
+            break
+    gathered: tuple[int, Value | None] = (0, None)
+    for axis, (item, size) in enumerate(zip(items, table.shape, strict=False)):
+        if item == slice(None) or (type(item) is int and size == 1):
+            continue
+        if gathered[1] is not None or (rows := _as_index(call, item)) is None:
+            return None
+        gathered = (axis, rows)
+    return gathered
+
+
+@reads("getitem")
+def _getitem(call: Call, table: Any, index: Any) -> Op | None:
+    if not is_tensor(table) or (gathered := _read_index(call, table, index)) is None:
+        return None
+    axis, rows = gathered
+    if rows is None:
+        return Reshape(table)
+    gather = Gather(table, axis, rows, WRAP)
+    shape = (*table.shape[:axis], *rows.shape, *table.shape[axis + 1 :])
+    return gather if shape == call.result.shape else Reshape(call.step(gather, shape))
+
+
+@reads("index_select")
+def _index_select(call: Call, input: Value, dim: Any, index: Value) -> Op | None:
+    plain = type(dim) is int and len(index.shape) == 1 and input.shape
+    return Gather(input, dim % len(input.shape), index, ERROR) if plain else None
+
+
+@reads("embedding")
+def _embedding(call: Call, input: Any, weight: Any, *options: Any, **named: Any) -> Op | None:
+    # Each option but norm_type changes the table or its gradient.
+    options = (*options[:2], *options[3:], *(value for key, value in named.items() if key != "norm_type"))
+    if input.dtype not in INDEX_DTYPES or any(value is not None and value is not False for value in options):
+        return None
+    return Gather(weight, 0, input, ERROR)
+
+
+@reads("one_hot")
+def _one_hot(call: Call, input: Value, num_classes: Any = -1) -> Op | None:
+    return None if num_classes == -1 else OneHot(input)
+
+
+@reads("setitem")
+def _setitem(call: Call, target: Any, index: Any, rows: Any) -> Op | None:
+    if not is_tensor(rows) or (isinstance(index, tuple) and any(i is None or is_number(i) for i in index)):
+        return None
+    axis, where = _read_index(call, target, index) or (0, None)
+    return Scatter(target, where, rows, adds=False) if where is not None and axis == 0 else None
+
+
+@reads("index_add")
+def _index_add(call: Call, input: Value, dim: Any, index: Value, source: Value) -> Op | None:
+    # Unlike indexing, it refuses a negative row.
+    refused = isinstance(index.op, Integers) and any(row < 0 for row in index.op.values)
+    return Scatter(input, index, source, adds=True) if dim == 0 and not refused else None
