@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import QUICK, assert_close, compare, fused_calls, ints, matmuls_left, randint, randn
 
 import lora_fused
+from support import QUICK, assert_close, compare, fused_calls, ints, matmuls_left, randint, randn
 
 CASES = {}
 

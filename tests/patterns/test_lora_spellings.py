@@ -3,8 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import compare, fused_calls, matmuls_left, randint, randn
 from torch.utils.checkpoint import checkpoint
+
+from support import compare, fused_calls, matmuls_left, randint, randn
 
 SPELLINGS = {}
 

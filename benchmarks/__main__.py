@@ -1,0 +1,75 @@
+"""Time lora-fused beside the base model, Inductor and vLLM's kernels."""
+
+import argparse
+import platform
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import Progress
+
+from . import layer, model, peers, results
+from .workers import measure
+
+SECTIONS = {
+    "decode": lambda tuned: model.jobs(model.DECODE, tuned),
+    "prefill": lambda tuned: model.jobs(model.PREFILL, tuned),
+    "layer": lambda tuned: layer.jobs(layer.WORKLOADS, tuned),
+    "sweep": lambda tuned: layer.jobs(layer.SWEEP, tuned),
+    "cpu": lambda tuned: model.jobs(model.CPU, tuned=False),
+}
+
+
+def _machine(on_gpu: bool) -> dict[str, str]:
+    machine = {"device": torch.cuda.get_device_name() if on_gpu else f"{platform.machine()} CPU, one thread"}
+    packages = ("torch", "triton", "peft", "transformers") if on_gpu else ("torch", "peft", "transformers")
+    return machine | {package: metadata.version(package) for package in packages}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all for the GPU, or cpu)"
+    )
+    parser.add_argument(
+        "--no-tuned", action="store_true", help="leave out tuned Inductor, which is slow to compile"
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("benchmark-results"), help="for the JSON file and chart"
+    )
+    arguments = parser.parse_args()
+    has_gpu = torch.cuda.is_available()
+    sections = arguments.sections or [name for name in SECTIONS if (name != "cpu") == has_gpu]
+    for section in sections:
+        if section not in SECTIONS:
+            parser.error(f"unknown section {section!r}: expected any of {', '.join(SECTIONS)}")
+        if section != "cpu" and not has_gpu:
+            parser.error(f"section {section!r} needs a GPU")
+
+    console, machine = (
+        Console(width=None if sys.stdout.isatty() else 150, markup=False),
+        _machine(sections != ["cpu"]),
+    )
+    measurements, notes, failed = [], [], False
+    if {"layer", "sweep"} & set(sections) and not peers.vllm_is_available():
+        notes.append(
+            f"vLLM's kernels were not found in {peers.FOLDER} and are left out; `make peers` fetches them."
+        )
+    with Progress(console=console) as progress:
+        for section in sections:
+            measured, errors = measure(section, SECTIONS[section](not arguments.no_tuned), progress)
+            measurements += measured
+            notes += errors
+            failed |= bool(errors)
+            results.save(arguments.out, machine, measurements, notes)
+    console.print(
+        results.table(measurements), ", ".join(f"{k}: {v}" for k, v in machine.items()), *notes, sep="\n"
+    )
+    console.print(f"Saved in {arguments.out}")
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""The table, the JSON file and the chart."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from rich.table import Table
+
+OURS = "lora_fused"
+BASE = "base"
+
+
+@dataclass
+class Measurement:
+    workload: str
+    variant: str
+    figures: dict[str, float]  # "ms" always; "device_ms", "error" and "cold_compile_s" where they apply
+
+
+def by_workload(measurements: list[Measurement]) -> dict[str, dict[str, dict[str, float]]]:
+    grouped: dict[str, dict[str, dict[str, float]]] = {}
+    for each in measurements:
+        grouped.setdefault(each.workload, {})[each.variant] = each.figures
+    return grouped
+
+
+def table(measurements: list[Measurement]) -> Table:
+    out = Table("workload", "variant", "ms", "x base", "x ours", "GPU ms", "error", "cold compile, s")
+    for workload, variants in by_workload(measurements).items():
+        for row, (name, figures) in enumerate(sorted(variants.items(), key=lambda item: item[0] != BASE)):
+            ratios = [
+                f"{figures['ms'] / variants[v]['ms']:.2f}" if v in variants else "" for v in (BASE, OURS)
+            ]
+            formats = {"device_ms": ".3f", "error": ".1e", "cold_compile_s": ".0f"}
+            extras = [format(figures[key], form) if key in figures else "" for key, form in formats.items()]
+            out.add_row("" if row else workload, name, f"{figures['ms']:.3f}", *ratios, *extras)
+        out.add_section()
+    return out
+
+
+def save(folder: Path, machine: dict[str, str], measurements: list[Measurement], notes: list[str]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    record = {"machine": machine, "notes": notes, "measurements": [asdict(each) for each in measurements]}
+    (folder / "results.json").write_text(json.dumps(record, indent=1) + "\n")
+    chart(folder / "results.png", machine, measurements)
+
+
+def chart(path: Path, machine: dict[str, str], measurements: list[Measurement]) -> None:
+    from matplotlib.figure import Figure
+
+    workloads = {name: variants for name, variants in by_workload(measurements).items() if BASE in variants}
+    if not workloads:
+        return
+    heights = [len(variants) for variants in workloads.values()]
+    figure = Figure(figsize=(8, 0.8 + 0.21 * sum(heights)), layout="constrained")
+    panels = figure.subplots(len(workloads), squeeze=False, sharex=True, height_ratios=heights)[:, 0]
+    longest = 3  # longer bars are cut, and their labels still tell
+    for panel, (workload, variants) in zip(panels, workloads.items(), strict=True):
+        taxes = {name: each["ms"] / variants[BASE]["ms"] for name, each in variants.items() if name != BASE}
+        colours = ["#0b6bcb" if name == OURS else "#b0b4ba" for name in taxes]
+        bars = panel.barh(list(taxes), [min(tax, longest) for tax in taxes.values()], color=colours)
+        panel.bar_label(bars, [f"{tax:.2f}" for tax in taxes.values()], padding=3, fontsize=8)
+        panel.axvline(1, color="black", linewidth=0.8)
+        panel.set_ylabel(workload, rotation=0, ha="right", va="center", fontsize=8)
+        panel.set_xlim(0, longest + 0.3)
+        panel.tick_params(labelsize=7, length=0)
+        panel.set_frame_on(False)
+    figure.align_ylabels()
+    figure.suptitle(f"Time against the base model, on {machine['device']} (lower is better)", fontsize=10)
+    figure.savefig(path, dpi=110)

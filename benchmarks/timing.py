@@ -1,0 +1,47 @@
+"""Clocks. Each returns one sample, in milliseconds for one step."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Step = Callable[[], object]
+
+
+def wall_ms(step: Step, steps: int, device: str) -> float:
+    """What a user waits: the host's work and the device's, whichever is longer."""
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    step()
+    wait()
+    start = time.perf_counter()
+    for _ in range(steps):
+        step()
+    wait()
+    return (time.perf_counter() - start) * 1e3 / steps
+
+
+def device_ms(step: Step, steps: int, host_ms: float = 0.1) -> float:
+    """The GPU's time alone: it spins first, for as long as the host needs to queue every step."""
+    start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(int(host_ms * (steps + 1) * 3e6))  # in cycles, at up to 3 GHz
+    step()
+    start.record()
+    for _ in range(steps):
+        step()
+    stop.record()
+    stop.synchronize()
+    return start.elapsed_time(stop) / steps
+
+
+def captured(step: Step, pool: Any = None) -> Step:
+    """A step that has run before, as a CUDA graph's replay."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool):
+        step()
+    return graph.replay
+
+
+def replay_ms(replay: Step, samples: int = 3) -> float:
+    return statistics.median(device_ms(replay, 1) for _ in range(samples))

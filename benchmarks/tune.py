@@ -1,0 +1,158 @@
+"""Sweep the fused projection's tiles, and print the best beside the shipped ones.
+
+Run as `python -m benchmarks.tune [LOG]`; LOG gets every timing. The findings go into the kernels' `tuning.py`.
+"""
+
+import itertools
+import multiprocessing
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from triton.runtime.errors import OutOfResources
+
+from lora_fused._demo import relative_error
+from lora_fused_kernels.lora.gpu.hardware import block_for, hardware
+from lora_fused_kernels.lora.gpu.projection import project
+from lora_fused_kernels.lora.gpu.tuning import Plan, Tiles, plan_projection
+from lora_fused_kernels.lora.problem import Projection
+
+from .layer import COPIES, GROUPS, random_group
+from .timing import replay_ms
+
+
+class Case(NamedTuple):
+    tokens: int
+    adapters: int
+    dtype: torch.dtype
+
+
+CASES = [
+    *(Case(tokens, 1, torch.float32) for tokens in (1, 32, 256)),
+    Case(32, 8, torch.float32),
+    Case(32, 32, torch.bfloat16),
+    *(Case(tokens, 8, torch.bfloat16) for tokens in (16, 32, 64, 128, 256, 1024)),
+]
+
+
+def problem(case: Case, name: str) -> Projection:
+    depth, widths = GROUPS[name]
+    x = torch.randn(case.tokens, depth, device="cuda").bfloat16()
+    _, weights, a, b = random_group(x, widths, case.adapters, case.dtype)
+    slots = order = None
+    if case.adapters == 1:
+        a, b = [bank[0] for bank in a], [bank[0] for bank in b]
+    else:
+        slots = torch.randperm(case.tokens, device="cuda").int() % case.adapters
+        order = slots.argsort().int()
+    absent = [None] * len(widths)
+    return Projection(
+        x, weights, absent, [], a, b, [2.0] * len(a), absent, absent, slots, order, case.dtype, x.dtype
+    )
+
+
+def gemm_choices(tokens: int) -> list[Tiles | None]:
+    if tokens <= 64:
+        shapes = [
+            (64, 128, 4, 6),
+            (64, 128, 4, 4),
+            (64, 128, 4, 5),
+            (64, 256, 4, 4),
+            (128, 64, 4, 5),
+            (32, 128, 4, 6),
+        ]
+        return [None, *(Tiles(block_for(tokens), *shape) for shape in shapes)]
+    shapes = [
+        (128, 64, 64, 4, 6),
+        (128, 128, 64, 4, 4),
+        (64, 64, 128, 4, 5),
+        (128, 128, 64, 8, 4),
+        (64, 128, 64, 4, 6),
+    ]
+    return [None, *(Tiles(*shape) for shape in shapes if tokens <= 256)]
+
+
+def adapter_choices(tokens: int) -> list[tuple[Tiles, int]]:
+    shapes = [
+        (256, 256, 4, 3, 8),
+        (256, 128, 4, 4, 4),
+        (256, 512, 4, 3, 0),
+        (256, 256, 4, 3, 4),
+        (128, 128, 4, 4, 0),
+    ]
+    return [(Tiles(min(block_for(tokens), 32), *shape), splits) for *shape, splits in shapes]
+
+
+def _compile(job: tuple[Case, str]) -> None:
+    p = problem(*job)
+    shipped = plan_projection(p, hardware(p.x.device))
+    plans = [shipped._replace(gemm=gemm) for gemm in gemm_choices(len(p.x))]
+    plans += [shipped._replace(adapters=tiles, splits=splits) for tiles, splits in adapter_choices(len(p.x))]
+    for plan in plans:
+        try:
+            project(p, plan)
+        except OutOfResources:
+            continue
+
+
+class _Sweep:
+    def __init__(self, case: Case, name: str) -> None:
+        self.problems = [problem(case, name) for _ in range(COPIES)]
+        self.shipped = plan_projection(self.problems[0], hardware(self.problems[0].x.device))
+        self.want = project(self.problems[0])[-1]
+        self.times: dict[Plan, float] = {}
+        self.stream, self.pool, self.graph = torch.cuda.Stream(), torch.cuda.graph_pool_handle(), None
+
+    def time(self, plan: Plan) -> float:
+        if plan not in self.times:
+            try:
+                assert relative_error(project(self.problems[0], plan)[-1], self.want) < 1e-2, plan
+            except OutOfResources:
+                return float("inf")
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.stream(self.stream):  # `torch.cuda.graph` would collect garbage each time
+                graph.capture_begin(self.pool)
+                for p in self.problems * 2:
+                    project(p, plan)
+                    p.x[0, :1].mul_(1)  # in a model, other kernels lie between
+                graph.capture_end()
+            self.graph = graph  # keeps the pool alive
+            self.times[plan] = replay_ms(graph.replay) * 1e3 / (2 * COPIES)
+        return self.times[plan]
+
+    def best(self) -> Plan:
+        tokens = len(self.problems[0].x)
+        ranked = sorted((self.shipped._replace(gemm=gemm) for gemm in gemm_choices(tokens)), key=self.time)
+        programs = (32, 66, 132, 264) if tokens <= 32 else (132, 264, 528)
+        choices = itertools.product(adapter_choices(tokens), programs, ranked[:2])
+        return min((Plan(tiles, n, splits, plan.gemm) for (tiles, splits), n, plan in choices), key=self.time)
+
+
+def main() -> None:
+    jobs = list(itertools.product(CASES, GROUPS))
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        pool.map(_compile, jobs, chunksize=1)
+    log = []
+    for job in jobs:
+        sweep = _Sweep(*job)
+        best = sweep.best()
+        print(
+            *job[0],
+            job[1],
+            f"shipped {sweep.time(sweep.shipped):.1f} us, best {sweep.time(best):.1f} us:",
+            *map(_short, best),
+        )
+        log += [
+            " ".join(map(_short, (*job[0], job[1], f"{us:.1f}", *plan))) for plan, us in sweep.times.items()
+        ]
+    if len(sys.argv) > 1:
+        Path(sys.argv[1]).write_text("\n".join(log))
+
+
+def _short(item: object) -> str:
+    return ",".join(map(str, item)) if isinstance(item, tuple) else str(item)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,155 @@
+"""The entry point, its options and its caches."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._inductor import compile_fx as inductor
+from torch._inductor.utils import run_and_get_code
+
+import lora_fused
+import lora_fused_kernels
+from lora_fused_patterns.lora import rule
+from support import assert_close, compare, randn, run_python
+
+
+def layer(x, w, a, b):
+    return F.linear(x, w) + F.linear(F.linear(x, a), b) * 2
+
+
+def two_layers(x, w, a, b):
+    return layer(x, w, a, b), layer(x.sin(), w, a, b)
+
+
+def draw():
+    return randn(6, 40), randn(24, 40), randn(3, 40), randn(24, 3)
+
+
+@pytest.mark.parametrize("mode", list(torch._inductor.list_mode_options()))
+def test_every_inductor_mode(mode, monkeypatch):
+    seen = {}
+    compile_fx = inductor.compile_fx
+
+    def spy(*args, **kwargs):
+        seen.update(kwargs.get("config_patches") or {})
+        return compile_fx(*args, **kwargs)
+
+    monkeypatch.setattr(inductor, "compile_fx", spy)
+    inputs = draw()
+    with lora_fused.capture() as report:
+        assert_close(torch.compile(layer, backend="lora_fused", mode=mode)(*inputs), layer(*inputs))
+    assert report.counts["lora"] == 1
+    assert seen.items() >= torch._inductor.list_mode_options(mode).items()
+
+
+def test_inductors_options_are_passed_on_and_override_the_mode():
+    seen = []
+    options = {
+        "mode": "reduce-overhead",
+        "triton.cudagraphs": False,
+        "post_grad_custom_pre_pass": lambda graph: seen.append(torch._inductor.config.triton.cudagraphs),
+    }
+    assert compare(layer, draw, options=options).counts["lora"] == 1
+    assert seen == [False]
+
+
+def test_disable():
+    assert compare(layer, draw, options={"disable": ["lora"], "lower": "aot_eager"}).counts["lora"] == 0
+    assert compare(layer, draw, options={"disable": ["merge"], "lower": "aot_eager"}).counts["lora"] == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"stricter": True}, "unknown option 'stricter'; the nearest valid one is 'strict'"),
+        ({"max_autotun": True}, "nearest valid one is 'max_autotune'"),
+        ({"max_autotune": "yes"}, "option 'max_autotune': expected a bool"),
+        ({"lower": "tvm"}, "option 'lower': expected one of 'inductor'"),
+        ({"mode": "fast"}, "mode: expected one of .*'reduce-overhead'"),
+        ({"disable": "lora"}, "option 'disable': expected a list"),
+        ({"disable": ["loras"]}, "option 'disable': expected one of 'lora'"),
+        ({"strict": 1}, "option 'strict': expected a bool"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(RuntimeError, match=message):
+        torch.compile(layer, backend="lora_fused", options=options)(*draw())
+
+
+def test_nothing_to_match_compiles_as_under_inductor():
+    def mlp(x, w):
+        return F.linear(F.linear(x, w).relu_(), w.T).softmax(-1)
+
+    inputs, codes = draw()[:2], []
+    for backend in ("inductor", "lora_fused"):
+        torch.compiler.reset()
+        with torch._inductor.config.patch(force_disable_caches=True):
+            (code,) = run_and_get_code(torch.compile(mlp, backend=backend), *inputs)[1]
+        codes.append([line for line in code.splitlines() if not line.lstrip().startswith("#")])
+    assert codes[0] == codes[1]
+
+
+@pytest.mark.parametrize("stage", ["read_site", "emit_projection"])
+def test_a_failing_rule_costs_one_rewrite_and_one_warning(stage, monkeypatch):
+    original, failures = getattr(rule, stage), []
+
+    def fail_once(*args):
+        result = original(*args)
+        if not failures:
+            failures.append(True)
+            raise KeyError("boom")
+        return result
+
+    monkeypatch.setattr(rule, stage, fail_once)
+    with pytest.warns(UserWarning, match="lora_fused left .*boom") as warnings:
+        report = compare(two_layers, draw, options={"lower": "aot_eager"})
+    assert sum("boom" in str(warning.message) for warning in warnings) == 1
+    assert report.counts["lora"] >= 1 and ["boom" in each.reason for each in report.declined] == [True]
+
+    failures.clear()
+    with pytest.raises(RuntimeError, match="boom"):
+        compare(two_layers, draw)
+
+
+PROGRAM = """
+import sys, torch
+assert "lora_fused" not in sys.modules
+layer = torch.compile(lambda x, a, b: x @ a @ b, backend="lora_fused")
+import lora_fused
+with lora_fused.capture() as report:
+    out = layer(torch.ones(2, 8), torch.ones(8, 2), torch.ones(2, 8))
+hits = torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"]
+print(int(out[0, 0]), report.counts["lora"], hits, torch.compiler.config.cache_key_tag)
+"""
+
+
+def test_a_warm_cache_still_reports_and_an_upgrade_invalidates_it(tmp_path):
+    edited = shutil.copytree(Path(lora_fused_kernels.__file__).parent, tmp_path / "site/lora_fused_kernels")
+
+    def run(tag="mine"):
+        program = f"import sys; sys.path.insert(0, {str(edited.parent)!r})" + PROGRAM
+        result = run_python(
+            program, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"), TORCH_COMPILE_CACHE_KEY_TAG=tag
+        )
+        assert result.returncode == 0, result.stderr
+        return result.stdout.split()
+
+    assert run() == ["16", "1", "0", "mine"]
+    assert run() == ["16", "1", "1", "mine"]
+    assert run("other") == ["16", "1", "0", "other"]
+    source = edited / "lora/reference.py"
+    source.write_text(source.read_text().replace("delta * p.scales[entry]", "delta * p.scales[entry] * 3"))
+    assert run() == ["48", "1", "0", "mine"]
+
+
+def test_it_needs_neither_triton_nor_peft():
+    blocked = "import sys; sys.modules.update(triton=None, peft=None, transformers=None)"
+    program = """
+import torch
+fast = torch.compile(lambda x, bank, ids: bank[ids] @ x, backend="lora_fused", options={"strict": True})
+print(int(fast(torch.ones(2, 8, 1), torch.ones(3, 4, 8), torch.tensor([0, 2])).sum()))
+"""
+    result = run_python(blocked + program, CUDA_VISIBLE_DEVICES="")
+    assert result.stdout.split() == ["64"], result.stderr

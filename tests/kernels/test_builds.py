@@ -1,0 +1,90 @@
+"""Every kernel compiles, in every dtype, for cards that are not here, and fits their shared memory."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+# Backend, architecture, warp size, shared memory for one block in KiB.
+TARGETS = {
+    "sm_80": ("cuda", 80, 32, 163),
+    "sm_89": ("cuda", 89, 32, 99),
+    "sm_90": ("cuda", 90, 32, 227),
+    "sm_100": ("cuda", 100, 32, 227),
+    "gfx942": ("hip", "gfx942", 64, 64),
+}
+KERNELS = ("route", "group_rows", "gather_matmul", "bank_gradient", "shrink", "delta", "base_gemm")
+
+
+def build_everything(name):
+    """Runs in a process of its own, where the kernels are not the interpreter's."""
+    from unittest import mock
+
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from lora_fused_kernels.lora.gpu import gather_matmul, hardware, routing
+    from lora_fused_kernels.lora.gpu import projection as launches
+    from lora_problems import projection
+
+    backend, architecture, warp, shared = TARGETS[name]
+    driver = mock.Mock()
+    driver.get_current_target.return_value = GPUTarget(backend, architecture, warp)
+    triton.runtime.driver.set_active(driver)
+    nvidia = backend == "cuda"
+    card = hardware.Hardware(132, shared * 1024, nvidia, nvidia and architecture >= 90)
+    gather_matmul.hardware = launches.hardware = lambda device: card
+    built = []
+
+    def build(kernel, grid):
+        def compile_only(*args, **options):
+            compiled = kernel.warmup(*args, grid=grid, **options)
+            built.append(
+                (compiled.name, compiled.metadata.shared, "cubin" in compiled.asm or "hsaco" in compiled.asm)
+            )
+
+        return compile_only
+
+    triton.runtime.JITFunction.__getitem__ = build
+    slots = torch.zeros(4, dtype=torch.int32)
+    routing.route(slots.long(), slots > 0, 3, -3, wrap=True)
+    routing.group_rows(slots)
+    f16, bf16, f32 = torch.float16, torch.bfloat16, torch.float32
+    for dtype, adapter_dtype in ((f16, f16), (bf16, bf16), (f32, f32), (f16, f32), (bf16, f32)):
+        sizes = {
+            "depth": 1024,
+            "widths": (2304, 256),
+            "dtype": dtype,
+            "adapter_dtype": adapter_dtype,
+            "device": "cpu",
+        }
+        p = projection(tokens=32, form="separate", ranks=(16, 8), extras=True, **sizes)
+        launches.project(p)
+        if dtype == adapter_dtype:
+            p = projection(tokens=4096, row_length=512, ranks=(16, 16), **sizes)
+            launches.project(p._replace(weights=[]))
+            low = p.x.new_empty(4096, 16)
+            gather_matmul.gather_matmul(p.x, p.a[0], p.slots, p.order, low, low, 1.0, 0, dtype)
+            gather_matmul.bank_gradient(low, p.x, p.slots, 2, f32)
+    launches.project(projection(tokens=64, form="dense", ranks=(256,), **sizes))
+    print(json.dumps(built))
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_every_kernel_builds(name):
+    pytest.importorskip("triton")
+    search_path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": search_path}
+    result = subprocess.run([sys.executable, __file__, name], env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    built = json.loads(result.stdout.splitlines()[-1])
+    assert {kernel for kernel, _, _ in built} == {f"lora_fused_{kernel}" for kernel in KERNELS}
+    assert all(has_binary and shared <= TARGETS[name][3] * 1024 for _, shared, has_binary in built), built
+
+
+if __name__ == "__main__":
+    build_everything(sys.argv[1])

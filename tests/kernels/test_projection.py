@@ -1,0 +1,147 @@
+"""The fused projection against float64. Without a GPU, the Triton kernels run in the interpreter."""
+
+import pytest
+import torch
+
+from lora_fused_kernels.lora import projection as op
+from lora_fused_kernels.lora.routing import group_rows
+from lora_problems import expected, projection
+from support import DEVICE, assert_close, needs_gpu, rms_error
+
+F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+
+
+def on_triton(p):
+    return pytest.importorskip("lora_fused_kernels.lora.gpu.projection").project(p)
+
+
+def through_the_op(p):
+    return op.project(*p)
+
+
+def decomposed(p):
+    return [out.detach() for out in op.project(*p._replace(x=p.x.clone().requires_grad_()))]
+
+
+everywhere = pytest.mark.parametrize("run", [on_triton, through_the_op, decomposed])
+
+
+def check(run, **settings):
+    p = projection(**settings)
+    if run is on_triton and DEVICE == "cpu" and BF16 in (p.out_dtype, p.adapter_dtype):
+        pytest.skip("the interpreter's bfloat16 is wrong")
+    outs = run(p)
+    for got, eager, want in zip(outs, expected(p), expected(p, torch.float64), strict=True):
+        assert (got.shape, got.dtype, got.is_contiguous()) == (want.shape, p.out_dtype, True)
+        if got.numel():
+            floor = torch.finfo(p.out_dtype).eps * (8 if p.out_dtype == F32 else 0.5)
+            assert rms_error(got, want) <= max(2 * rms_error(eager, want), floor)
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("dtype", "adapter_dtype"), [(F32, F32), (F16, F16), (F16, F32), (BF16, BF16), (BF16, F32)], ids=str
+)
+@pytest.mark.parametrize(
+    ("form", "ranks"), [("bank", (3, 3, 3)), ("separate", (1, 12, 3)), ("dense", (8, 3))], ids=str
+)
+def test_forms_and_dtypes(run, form, ranks, dtype, adapter_dtype):
+    check(run, form=form, ranks=ranks, dtype=dtype, adapter_dtype=adapter_dtype, extras=True)
+
+
+@everywhere
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"tokens": tokens, "widths": (24,)} for tokens in (0, 1, 127, 128, 129)),
+        {"tokens": 2100, "row_length": 700, "widths": (24,), "depth": 32},
+        {"tokens": 45, "row_length": 5, "extras": True},
+        {"tokens": 5, "depth": 3424, "widths": (576,)},
+        {"tokens": 5, "depth": 576, "widths": (3424, 1), "form": "dense", "ranks": (16, 4)},
+        {"tokens": 9, "form": "separate", "ranks": (1, 3, 12, 129), "widths": (65,)},
+        {"tokens": 9, "ranks": (256,), "widths": (65,)},
+        {"tokens": 20, "ranks": (2,) * 256, "widths": (24,)},
+        {"strided": True, "extras": True},
+        {"strided": True, "start": "addend", "form": "separate"},
+        {"start": None},
+        {"scale": 1000.0, "adapter_dtype": F32},
+    ],
+    ids=lambda settings: ",".join(f"{key}={str(value)[:16]}" for key, value in settings.items()),
+)
+def test_sizes_and_layouts(run, settings):
+    check(run, dtype=F16, **settings)
+
+
+def test_a_rank_too_large_for_registers():
+    check(through_the_op, tokens=5, ranks=(300, 300), dtype=F16)
+
+
+@everywhere
+@pytest.mark.parametrize("form", ["bank", "separate"])
+def test_a_nan_stays_in_its_adapter_and_its_row(run, form):
+    p = projection(form=form, widths=(24,), dtype=F16)
+    (want,) = expected(p)
+    for matrices in (p.a, p.b):
+        (matrices[0][1] if p.banked else matrices[1]).fill_(torch.nan)
+    p.x[0] = torch.nan
+    broken = p.slots == 1
+    broken[0] = True
+    (got,) = run(p)
+    assert got[broken].isnan().all()
+    assert_close(got[~broken], want[~broken], 5e-3)
+
+
+@everywhere
+def test_a_delta_beyond_float16_that_the_base_cancels(run):
+    p = projection(tokens=2, depth=16, widths=(16,), form="dense", ranks=(1,), dtype=F16, adapter_dtype=F32)
+    for tensor, value in ((p.x, 1), (p.weights[0], -2500), (p.a[0], 100), (p.b[0], 100)):
+        tensor.fill_(value)
+    assert run(p)[0].unique().tolist() == [40000]
+
+
+def test_a_slot_out_of_range_reads_nothing():
+    p = projection(widths=(24,))
+    wild = torch.where(p.slots < 0, 2**30, p.slots).int()
+    assert_close(on_triton(p._replace(slots=wild)), expected(p))
+
+
+@pytest.mark.parametrize("form", ["bank", "separate"])
+def test_opcheck(form):
+    p = projection(form=form, extras=True)
+    torch.library.opcheck(op.project_kernel, p)
+    torch.library.opcheck(op.project, p._replace(x=p.x.requires_grad_(), a=[a.requires_grad_() for a in p.a]))
+
+
+@needs_gpu
+@pytest.mark.parametrize("adapter_dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize("tokens", [1, 32, 64, 200, 700, 4000])
+def test_model_sized_launches_repeat_bit_for_bit(tokens, adapter_dtype):
+    settings = {"depth": 4096, "widths": (4096, 1024, 1024), "ranks": (16,) * 8, "dtype": BF16}
+    check(on_triton, tokens=tokens, adapter_dtype=adapter_dtype, scale=4.0, **settings)
+    p = projection(tokens=tokens, adapter_dtype=adapter_dtype, **settings)
+    # Fresh inputs in reused memory: a kernel that ran ahead of its producer would read the last ones.
+    inputs = [p.x * 2, p.x * -1]
+    want = [on_triton(p._replace(x=x)) for x in inputs]
+    for turn in range(100):
+        assert all(map(torch.equal, on_triton(p._replace(x=inputs[turn % 2] * 1)), want[turn % 2]))
+
+
+@needs_gpu
+def test_graph_replay_follows_new_slots():
+    p = projection(tokens=48, dtype=BF16)
+    p.slots.zero_()
+    on_triton(p._replace(order=group_rows(p.slots)))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outs = on_triton(p._replace(order=group_rows(p.slots)))
+    p.slots.copy_(torch.arange(48) % 4 - 1)
+    graph.replay()
+    assert_close(outs, expected(p), 2e-2)
+
+
+@needs_gpu
+def test_offsets_past_32_bits():
+    p = projection(tokens=174764, row_length=43691, depth=16, widths=(12288,), start=None, dtype=F16)
+    p.slots[-1] = 1
+    tail = p._replace(x=p.x[-3:], slots=p.slots[-1:])
+    assert_close(on_triton(p._replace(order=None))[0][-3:], expected(tail)[0], 5e-3)

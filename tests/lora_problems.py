@@ -1,0 +1,83 @@
+"""Random projections, and their float64 results by way of a gather."""
+
+import torch
+
+from lora_fused_kernels.lora.problem import Projection
+from support import DEVICE
+
+
+def projection(
+    tokens=37,
+    depth=65,
+    widths=(40, 17, 72),
+    form="bank",
+    ranks=(3, 3, 3),
+    row_length=1,
+    start="base",
+    extras=False,
+    strided=False,
+    dtype=torch.float32,
+    adapter_dtype=None,
+    scale=0.5,
+    device=DEVICE,
+):
+    adapter_dtype = adapter_dtype or dtype
+
+    def random(*shape, dtype):
+        tensor = (torch.randn(shape, device=device) * shape[-1] ** -0.5).to(dtype)
+        return tensor.mT.contiguous().mT if strided and len(shape) > 1 else tensor
+
+    shapes = [((len(ranks),), ranks[0])] if form == "bank" else [((), rank) for rank in ranks]
+    entries = [(bank, rank, width) for width in widths for bank, rank in shapes]
+    rows = tokens // row_length
+    slots = (
+        None if form == "dense" else (torch.randperm(rows, device=device) + 1).int() % (len(ranks) + 1) - 1
+    )
+
+    def some(make, items):
+        return [make(item) if extras and i % 3 != 1 else None for i, item in enumerate(items)]
+
+    return Projection(
+        x=random(tokens, depth, dtype=dtype) * depth**0.5,
+        weights=[random(width, depth, dtype=dtype) for width in widths if start == "base"],
+        biases=some(lambda width: random(width, dtype=dtype) if start == "base" else None, widths),
+        addends=[random(tokens, width, dtype=dtype) for width in widths if start == "addend"],
+        a=[random(*bank, rank, depth, dtype=adapter_dtype) for bank, rank, _ in entries],
+        b=[random(*bank, width, rank, dtype=adapter_dtype) for bank, rank, width in entries],
+        scales=[scale * (1 + i % 3) for i in range(len(entries))],
+        gates=some(lambda entry: random(rows, entry[1], dtype=torch.float32), entries),
+        b_biases=some(lambda entry: None if entry[0] else random(entry[2], dtype=adapter_dtype), entries),
+        slots=slots,
+        order=None if slots is None else slots.argsort().int(),
+        adapter_dtype=adapter_dtype,
+        out_dtype=dtype,
+    )
+
+
+def expected(p, dtype=None):
+    """In float64, or with each step in the problem's own dtypes, as eager PEFT would."""
+
+    def cast(tensor, own):
+        return tensor.to(dtype or own)
+
+    tokens = len(p.x)
+    slots = None if p.slots is None else p.slots.long().repeat_interleave(tokens // max(len(p.slots), 1))
+    outs = []
+    for sibling, width in enumerate(p.widths):
+        out = cast(p.addends[sibling] if p.addends else p.x.new_zeros(tokens, width), p.out_dtype)
+        if p.weights:
+            out = cast(p.x, p.out_dtype) @ cast(p.weights[sibling], p.out_dtype).T
+        if p.biases[sibling] is not None:
+            out = out + p.biases[sibling]
+        for slot, entry in enumerate(p.entries(sibling)):
+            x, a, b = (cast(t, p.adapter_dtype) for t in (p.x, p.a[entry], p.b[entry]))
+            low = (a[slots] if p.banked else a) @ x[:, :, None]
+            if (gate := p.gates[entry]) is not None:
+                low = (low * gate.repeat_interleave(tokens // len(gate), 0)[:, :, None]).to(low.dtype)
+            delta = ((b[slots] if p.banked else b) @ low)[:, :, 0]
+            if p.b_biases[entry] is not None:
+                delta = delta + p.b_biases[entry]
+            used = True if slots is None else (slots >= 0 if p.banked else slots == slot)[:, None]
+            out = out + torch.where(torch.as_tensor(used, device=x.device), delta * p.scales[entry], 0)
+        outs.append(cast(out, p.out_dtype))
+    return outs

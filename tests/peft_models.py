@@ -1,0 +1,40 @@
+"""Tiny PEFT models with random adapters a0, a1, ..."""
+
+import torch
+import transformers
+
+from lora_fused._demo import add_random_adapters
+from support import DEVICE, randint
+
+MIX = ["a0", "a2", "__base__", "a1", "a0"]
+
+
+def adapted(model, ranks, **settings):
+    names = {f"a{i}": rank for i, rank in enumerate(ranks)}
+    return add_random_adapters(model, names, **settings).to(DEVICE)
+
+
+def base_llama(layers=1, dtype=torch.float32, **shape):
+    config = transformers.LlamaConfig(
+        vocab_size=131,
+        hidden_size=48,
+        intermediate_size=88,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        pad_token_id=0,
+        eos_token_id=None,
+        **shape,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+
+
+def llama(ranks=(4,), dtype=torch.float32, layers=1, attention_bias=False, **settings):
+    """Seven adapted linears a layer."""
+    return adapted(
+        base_llama(layers, dtype, attention_bias=attention_bias), ranks, task_type="CAUSAL_LM", **settings
+    )
+
+
+def prompt(rows=5, length=6):
+    return {"input_ids": randint(1, 131, rows, length), "use_cache": False}
