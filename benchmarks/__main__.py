@@ -39,6 +39,12 @@ def main() -> None:
     parser.add_argument(
         "--out", type=Path, default=Path("benchmark-results"), help="for the JSON file and chart"
     )
+    parser.add_argument(
+        "--at-once", action="store_true", help="warm all sections up together; takes 130 GB on the GPU"
+    )
+    parser.add_argument(
+        "--patience", type=float, default=3600, help="seconds to wait for a variant to compile"
+    )
     arguments = parser.parse_args()
     has_gpu = torch.cuda.is_available()
     sections = arguments.sections or [name for name in SECTIONS if (name != "cpu") == has_gpu]
@@ -58,8 +64,9 @@ def main() -> None:
             f"vLLM's kernels were not found in {peers.FOLDER} and are left out; `make peers` fetches them."
         )
     with Progress(console=console) as progress:
-        for section in sections:
-            measured, errors = measure(section, SECTIONS[section](not arguments.no_tuned), progress)
+        for wave in [sections] if arguments.at_once else [[section] for section in sections]:
+            jobs = [job for section in wave for job in SECTIONS[section](not arguments.no_tuned)]
+            measured, errors = measure(jobs, progress, arguments.patience)
             measurements += measured
             notes += errors
             failed |= bool(errors)

@@ -1,6 +1,6 @@
 """Sweep the fused projection's tiles, and print the best beside the shipped ones.
 
-Run as `python -m benchmarks.tune [LOG]`; LOG gets every timing. The findings go into the kernels' `tuning.py`.
+Run `python -m benchmarks.tune [LOG]`; LOG gets every timing. Findings go into the kernels' `tuning.py`.
 """
 
 import itertools
@@ -126,7 +126,8 @@ class _Sweep:
         ranked = sorted((self.shipped._replace(gemm=gemm) for gemm in gemm_choices(tokens)), key=self.time)
         programs = (32, 66, 132, 264) if tokens <= 32 else (132, 264, 528)
         choices = itertools.product(adapter_choices(tokens), programs, ranked[:2])
-        return min((Plan(tiles, n, splits, plan.gemm) for (tiles, splits), n, plan in choices), key=self.time)
+        plans = [Plan(tiles, n, splits, plan.gemm) for (tiles, splits), n, plan in choices]
+        return min([*ranked, *plans], key=self.time)
 
 
 def main() -> None:

@@ -1,14 +1,16 @@
 """Variants warm up side by side in processes of their own, and are then timed one at a time."""
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import statistics
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Any
 
 import torch
@@ -27,7 +29,7 @@ class Variant:
     facts: dict[str, float] = field(default_factory=dict)
 
 
-Job = Callable[[], list[Variant]]
+Job = functools.partial[list[Variant]]
 
 
 def _serve(job: Job, parent: Connection) -> None:
@@ -51,34 +53,54 @@ def _receive(worker: Connection) -> Any:
         return RuntimeError("a worker died, perhaps out of memory")
 
 
-def measure(title: str, jobs: Sequence[Job], progress: Progress) -> tuple[list[Measurement], list[str]]:
-    """The medians of the jobs that ran, and the errors of those that did not."""
+def measure(jobs: Sequence[Job], progress: Progress, patience: float) -> tuple[list[Measurement], list[str]]:
+    """The medians of the jobs that were ready within `patience` seconds, and the errors of the others."""
     context = multiprocessing.get_context("spawn")
-    processes, workers = [], []
+    processes: dict[Connection, Any] = {}
+    names: dict[Connection, str] = {}
     for job in jobs:
         ours, theirs = context.Pipe()
-        processes.append(context.Process(target=_serve, args=(job, theirs)))
-        processes[-1].start()
+        processes[ours], names[ours] = context.Process(target=_serve, args=(job, theirs)), str(job.args)
+        processes[ours].start()
         theirs.close()
-        workers.append(ours)
+    errors: list[str] = []
+    ready: dict[Connection, list[Measurement]] = {}
+    samples: dict[Connection, list[Any]] = {worker: [] for worker in processes}
+
+    def succeeded(worker: Connection, reply: Any) -> bool:
+        if isinstance(reply, Exception):
+            errors.append(f"{names[worker]}: {reply}")
+            progress.console.print(errors[-1])
+            processes[worker].kill()
+            ready.pop(worker, None)
+        return not isinstance(reply, Exception)
+
     try:
-        replies = {w: _receive(w) for w in progress.track(workers, description=f"{title}: compiling")}
-        errors = [str(reply) for reply in replies.values() if isinstance(reply, Exception)]
-        samples: dict[Connection, list[Any]] = {w: [] for w in workers if isinstance(replies[w], list)}
-        for _ in progress.track(range(ROUNDS), description=f"{title}: timing"):
-            for worker in list(samples):
+        waiting, start = list(processes), time.monotonic()
+        for _ in progress.track(jobs, description="compiling"):
+            done: Any = wait(waiting, max(0, start + patience - time.monotonic()))
+            waiting.remove(worker := (done or waiting)[0])
+            reply = _receive(worker) if done else TimeoutError(f"not ready after {patience:.0f} s")
+            if succeeded(worker, reply):
+                ready[worker] = reply
+                progress.console.print(f"ready after {time.monotonic() - start:.0f} s: {names[worker]}")
+        for _ in progress.track(range(ROUNDS), description="timing"):
+            for worker in list(ready):
                 worker.send(True)
-                samples[worker].append(_receive(worker))
-                if isinstance(samples[worker][-1], Exception):
-                    errors.append(str(samples.pop(worker)[-1]))
+                if succeeded(worker, reply := _receive(worker)):
+                    samples[worker].append(reply)
     finally:
-        for worker in workers:
+        for worker in ready:
             with contextlib.suppress(OSError):
                 worker.send(False)
-        for process in processes:
-            process.join(10)
+        deadline = time.monotonic() + 5  # for them to delete their caches
+        for process in processes.values():
+            process.join(max(0, deadline - time.monotonic()))
             process.kill()
-    for worker, rounds in samples.items():
-        for measurement, own in zip(replies[worker], zip(*rounds, strict=True), strict=True):
+
+    measurements = []
+    for worker in filter(ready.__contains__, processes):
+        for measurement, own in zip(ready[worker], zip(*samples[worker], strict=True), strict=True):
             measurement.figures.update({key: statistics.median(s[key] for s in own) for key in own[0]})
-    return [measurement for worker in samples for measurement in replies[worker]], errors
+            measurements.append(measurement)
+    return measurements, errors

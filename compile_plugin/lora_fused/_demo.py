@@ -74,9 +74,8 @@ def _compare(model: Any, title: str, inputs: dict[str, Any], mode: str | None) -
 @torch.no_grad()
 def run(base: Any) -> None:
     device = base.device.type
-    print(
-        f"{base.name_or_path or 'A small random Llama'} on {device}, with random adapters of ranks {_ADAPTERS}"
-    )
+    name = base.name_or_path or "A small random Llama"
+    print(f"{name} on {device}, with random adapters of ranks {_ADAPTERS}")
     model = add_random_adapters(base, _ADAPTERS)
     vocabulary = model.get_input_embeddings().num_embeddings
     inputs = {"input_ids": torch.randint(vocabulary, (_ROWS, _TOKENS), device=device), "use_cache": False}

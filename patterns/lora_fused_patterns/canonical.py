@@ -12,16 +12,15 @@ from torch import fx
 
 from .sizes import Size, shape_of
 
-LocalAxes = tuple[
-    tuple[Hashable, ...], ...
-]  # for each axis its labels, outermost first; none if it broadcasts
+# For each axis its labels, outermost first; none if it broadcasts.
+LocalAxes = tuple[tuple[Hashable, ...], ...]
 
 
 @dataclass(eq=False, repr=False)
 class Value:
     """A tensor's contents between two writes.
 
-    A write that nothing else can see is read like its out-of-place form. After any other, the tensor is opaque.
+    A write that nothing else can see is read as its out-of-place form. Any other leaves an opaque value.
     """
 
     example: Any

@@ -22,9 +22,10 @@ _READ_ONLY_METADATA = {
 }  # fmt: skip
 _ASSERTIONS = ("_assert", "_check", "sym_constrain_range")
 _INDEX_ARITHMETIC = {
-    "add", "sub", "mul", "floordiv", "mod", "remainder", "neg", "abs", "clamp", "clamp_min", "clamp_max", "clip",
-    "relu", "maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "invert", "logical_and",
-    "logical_or", "logical_not", "where", "masked_fill", "getitem", "select", "narrow", "repeat", "item",
+    "add", "sub", "mul", "floordiv", "mod", "remainder", "neg", "abs", "clamp", "clamp_min", "clamp_max",
+    "clip", "relu", "maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "invert",
+    "logical_and", "logical_or", "logical_not", "where", "masked_fill", "getitem", "select", "narrow",
+    "repeat", "item",
 }  # fmt: skip
 
 

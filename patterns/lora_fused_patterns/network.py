@@ -261,9 +261,9 @@ class Network:
         for index, other in ((op.left, op.right), (op.right, op.left)):
             trail = self.trail(factor.broadcast_input(other))
             count, iota = trail[-1], trail[-1].value.op
-            if isinstance(iota, Iota) and (slots := quotient(count.value.shape[0], iota.run)) is not None:
-                if axes := self.labels.regroup(count.axes[0], (slots, iota.run)):
-                    self.opened += trail
-                    self._add_selector(factor.broadcast_input(index), axes[0], IGNORE)
-                    return True
+            slots = quotient(count.value.shape[0], iota.run) if isinstance(iota, Iota) else None
+            if slots and (axes := self.labels.regroup(count.axes[0], (slots, count.value.shape[0] // slots))):
+                self.opened += trail
+                self._add_selector(factor.broadcast_input(index), axes[0], IGNORE)
+                return True
         return False

@@ -123,8 +123,8 @@ def _cast(call: Call, input: Value, *args: Any, **kwargs: Any) -> Op | None:
 
 
 @reads("permute")
-def _permute(call: Call, input: Value, *order: Any, dims: Any = None) -> Op | None:
-    order = dims or (order[0] if order and isinstance(order[0], Sequence) else order)
+def _permute(call: Call, input: Value, *axes: Any, dims: Any = None) -> Op | None:
+    order = dims or (axes[0] if axes and isinstance(axes[0], Sequence) else axes)
     rank = len(input.shape)
     return einsum([(input, range(rank))], [axis % rank for axis in order]) if all_ints(order) else None
 
@@ -232,7 +232,7 @@ def _subtract(call: Call, input: Any, other: Any, *, alpha: Any = 1) -> Op | Non
 
 @reads("where")
 def _where(call: Call, condition: Value, input: Any, other: Any) -> Op | None:
-    sides = []
+    sides: list[Value | None] = []
     for side in (input, other):
         if (is_number(side) and side == 0) or (is_tensor(side) and isinstance(side.op, Zeros)):
             sides.append(None)
@@ -296,7 +296,7 @@ def _floor_divide(call: Call, input: Any, other: Any) -> Op | None:
 
 def _as_index(call: Call, item: Any) -> Value | None:
     if is_tensor(item) and item.dtype in INDEX_DTYPES:
-        return item  # type: ignore[no-any-return]
+        return item
     if isinstance(item, list) and item and all_ints(item):
         return call.step(Integers(tuple(item)), (len(item),), torch.int64)
     return None

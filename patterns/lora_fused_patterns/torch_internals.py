@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 
 Compiled = Callable[..., Any]
 
@@ -68,7 +69,7 @@ def faking(graph: fx.Graph) -> Iterator[None]:
     """Run ops on the graph's fake values."""
     values = (example(node) for node in graph.nodes)
     fake = next(value for value in values if is_plain_tensor(value))
-    with fake.fake_mode, torch._dispatch.python.enable_python_dispatcher(), torch.no_grad():
+    with fake.fake_mode, enable_python_dispatcher(), torch.no_grad():
         yield
 
 

@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import networkx as nx
 import torch
@@ -133,7 +134,7 @@ class GraphView:
             value = self._current[node] = changed
         return value
 
-    def _argument(self, node: fx.Node) -> Value | int:
+    def _argument(self, node: fx.Node) -> Any:
         """A symbolic integer that tracing has since pinned is as good as a literal."""
         value = self._contents(node)
         pinned = isinstance(value.example, torch.SymInt) and isinstance(symbolic(value.example), int)
@@ -146,10 +147,10 @@ class GraphView:
                 self._link(source)
 
     def _identify(self, node: fx.Node) -> Hashable:
-        arguments = fx.node.map_arg(
-            (node.args, node.kwargs), lambda source: (self._contents(source).identity,)
-        )
-        call = (effects.name_of(node), repr(arguments))
+        def identity(source: fx.Node) -> Any:
+            return (self._contents(source).identity,)
+
+        call = (effects.name_of(node), repr(fx.node.map_arg((node.args, node.kwargs), identity)))
         return self._identities.setdefault(call, len(self._identities))
 
     def _is_private(self, target: fx.Node) -> bool:

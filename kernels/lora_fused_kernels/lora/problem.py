@@ -53,6 +53,10 @@ class Projection(NamedTuple):
         return self.a[0].dim() == 3
 
     @property
+    def slot_count(self) -> int:
+        return self.a[0].shape[0] if self.banked else self.per_sibling
+
+    @property
     def widths(self) -> tuple[int, ...]:
         return tuple(b.shape[-2] for b in self.b[:: self.per_sibling])
 

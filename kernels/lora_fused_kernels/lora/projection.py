@@ -1,4 +1,4 @@
-"""`project`: base projections, their adapters and their siblings as one op. `Projection` gives its meaning."""
+"""`project`: sibling base projections and their adapters as one op. `Projection` gives its meaning."""
 
 from typing import Any
 
@@ -11,9 +11,9 @@ from .gather_matmul import gather_matmul
 from .problem import MAX_FUSED_RANK, Projection
 
 _ARGUMENTS = (
-    "(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor[] addends, Tensor[] a, Tensor[] b, float[] scales, "
-    "Tensor?[] gates, Tensor?[] b_biases, Tensor? slots, Tensor? order, ScalarType adapter_dtype, "
-    "ScalarType out_dtype) -> Tensor[]"
+    "(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor[] addends, Tensor[] a, Tensor[] b, "
+    "float[] scales, Tensor?[] gates, Tensor?[] b_biases, Tensor? slots, Tensor? order, "
+    "ScalarType adapter_dtype, ScalarType out_dtype) -> Tensor[]"
 )
 
 TRITON = "triton"

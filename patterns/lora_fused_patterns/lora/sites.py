@@ -295,7 +295,7 @@ class _SumReader:
         return target
 
     def _is_adapter(self, term: Term) -> bool:
-        """Two dense matmuls in a row are an adapter by themselves only if they narrow, with no gate between."""
+        """Away from a base, two dense matmuls are an adapter only if they narrow, with no gate between."""
         if term.selector:
             return True
         labels = self.frame.labels

@@ -183,7 +183,7 @@ def lora_fused_delta(
                 gate = tl.load(gate_tile, used & (pick(HAS_GATE, entry) != 0), 1.0)
                 low = tl.where(gate == 0, 0.0, low * gate)
             low = tl.where(used, low * pick(scales, entry), 0.0)
-            lows += (low.to(EXPAND_DTYPE),)
+            lows += (low.to(EXPAND_DTYPE),)  # type: ignore[assignment]
 
         share = item % shares
         for step in range(share * steps // shares, (share + 1) * steps // shares):

@@ -122,10 +122,11 @@ def gather_matmul(
     units = ceil_div(tokens, tiles.tokens) * ceil_div(width, tiles.width)
     most_groups = min(count + 1, slots.shape[0], tiles.tokens)
     workers = max(1, min(most_groups, 8 * card.processors // units))
+    addend_strides = None if addend is None else addend.stride()
     launch(
         lora_fused_gather_matmul, units * workers, x.device,
-        x, bank, slots.contiguous(), order, addend, out, x.stride(), None if addend is None else addend.stride(),
-        float(scale), tokens, tokens // slots.shape[0], count, workers, offset, outputs, width, *bank.stride(),
+        x, bank, slots.contiguous(), order, addend, out, x.stride(), addend_strides, float(scale),
+        tokens, tokens // slots.shape[0], count, workers, offset, outputs, width, *bank.stride(),
         K=depth, BLOCK_T=tiles.tokens, BLOCK_N=tiles.width, BLOCK_K=tiles.depth,
         DTYPE=TRITON_DTYPES[dtype], PRECISION=dot_precision(card, out.dtype),
         num_warps=tiles.warps, num_stages=tiles.stages,

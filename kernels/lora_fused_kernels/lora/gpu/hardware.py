@@ -20,7 +20,7 @@ class Hardware(NamedTuple):
 def hardware(device: torch.device) -> Hardware:
     if device.type != "cuda":  # Triton's interpreter
         return Hardware(8, 64 * 1024, tf32=False, dependent_launch=False)
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         return Hardware(card.multi_processor_count, 64 * 1024, tf32=False, dependent_launch=False)
     shared = card.shared_memory_per_block_optin

@@ -33,7 +33,7 @@ def project(p: Projection, plan: Plan | None = None) -> list[Tensor]:
             torch.mm(p.x, weight.T, out=out)
         _launch_adapters(p, plan, card, outs, outs)
     else:
-        # Written first, the delta costs one pass over the output: the GEMM reads it back behind its arithmetic.
+        # Written first, the delta costs one pass over the output: the GEMM's arithmetic hides reading it.
         _launch_adapters(p, plan, card, (), outs)
         for weight, out in zip(p.weights, outs, strict=True):
             out.addmm_(p.x, weight.T)
@@ -73,10 +73,9 @@ def _launch_adapters(
     if plan.splits:
         parts = x.new_empty((tokens, siblings, stack, plan.splits, block_r), dtype=torch.float32)
     row_length = 1 if p.slots is None else tokens // p.slots.shape[0]
-    slot_count = p.a[0].shape[0] if p.banked else p.per_sibling
     slots = None if p.slots is None else p.slots.contiguous()
     order = p.order if tokens > tiles.tokens else None
-    inputs = (x, tuple(p.a), parts, slots, order, *x.stride(), tokens, row_length, slot_count, workers)
+    inputs = (x, tuple(p.a), parts, slots, order, *x.stride(), tokens, row_length, p.slot_count, workers)
     shared = {
         "K": depth,
         "RANKS": table(ranks),

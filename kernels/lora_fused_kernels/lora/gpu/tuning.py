@@ -1,4 +1,4 @@
-"""Tile sizes, from sweeps on an H100 (`python -m benchmarks.tune`). Nothing is tuned at run time."""
+"""Tile sizes, from sweeps on an H100 and an H200 (`benchmarks/tune.py`). Nothing is tuned at run time."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ class Tiles(NamedTuple):
 
 class Plan(NamedTuple):
     adapters: Tiles
-    programs: int  # at least about this many share the adapters' work
+    programs: int  # about this many share the adapters' work
     splits: int  # K-parts of a shrink launched apart; 0 does it inside the delta kernel
     gemm: Tiles | None  # None leaves the base to cuBLAS
 
@@ -37,35 +37,46 @@ def _fit(tiles: Tiles, bytes_per_depth: int, budget: int) -> Tiles:
 
 
 def _gemm_tiles(p: Projection, card: Hardware) -> Tiles | None:
+    """Ours wins while reading the weight is the cost, and a little longer where it saves launches."""
     tokens, depth = p.x.shape
-    if not p.weights or p.x.dtype == torch.float32 or tokens > 64:
+    if not p.weights or p.x.dtype == torch.float32 or tokens > 256:
         return None
-    block_t, columns = block_for(tokens), sum(p.widths)
-    if columns < 16 * card.processors:
+    block_t = block_for(tokens)
+    waves = sum(p.widths) / 64 / card.processors  # of tiles that are 64 wide
+    if tokens > 64:
+        if p.siblings == 1 or not 0.5 < waves <= 1:
+            return None
+        tiles = Tiles(128, 64, 64, 4, 6) if tokens <= 128 else Tiles(128, 128, 64, 8, 4)
+    elif waves < 0.25:
         tiles = Tiles(block_t, 16, 256, 2, 4)
-    elif columns > 128 * card.processors and block_t > 16:
-        tiles = Tiles(block_t, 128, 64, 4, 5)
-    elif columns > 32 * card.processors and block_t > 16:
-        tiles = Tiles(block_t, 64, 128, 4, 4)
-    elif depth > 2 * columns and block_t == 16:
-        tiles = Tiles(block_t, 64, 256, 4, 4)
+    elif waves <= 0.5:  # half the chip must keep the memory busy
+        lone = _most_groups(p) == 1 and block_t <= 32
+        tiles = Tiles(block_t, 64, 256, 4, 4) if lone and depth > 8192 else Tiles(block_t, 64, 128, 4, 6)
+    elif waves <= 2:
+        tiles = Tiles(block_t, 64, 128, 4, 6 if block_t == 16 else 5)
     else:
-        tiles = Tiles(block_t, 64, 128, 4, 6)
+        tiles = Tiles(block_t, 64, 128, 4, 5) if block_t == 16 else Tiles(block_t, 128, 64, 4, 5)
     tiles = tiles._replace(depth=min(tiles.depth, block_for(depth)))
     return _fit(tiles, (tiles.tokens + tiles.width) * p.x.itemsize, card.shared_memory)
 
 
+def _most_groups(p: Projection) -> int:
+    return 1 if p.slots is None else min(p.slots.shape[0], p.slot_count)
+
+
 def plan_projection(p: Projection, card: Hardware) -> Plan:
     tokens, depth = p.x.shape
-    block_t = min(block_for(tokens), TILE_TOKENS)
+    block_t, gemm = min(block_for(tokens), TILE_TOKENS), _gemm_tiles(p, card)
     if tokens > 2048:
         tiles, programs, splits = Tiles(block_t, 128, 128, 4, 4), 1, 0
-    elif tokens > 64:
-        tiles, programs, splits = Tiles(block_t, 256, 256, 4, 3), 2 * card.processors, 4
-    elif p.slots is None or p.slots.shape[0] == 1:
-        tiles, programs, splits = Tiles(block_t, 256, 256, 4, 3), card.processors // 4, 8
+    elif gemm is None:
+        tiles, programs, splits = Tiles(block_t, 256, 256, 4, 3), card.processors * (1 + (tokens > 256)), 8
     else:
-        tiles, programs, splits = Tiles(block_t, 256, 128, 4, 4), card.processors, 4
+        # These run beside the GEMM, and slow it where they crowd its processors.
+        groups = _most_groups(p) * ceil_div(tokens, block_t)
+        programs = min(max(8 * groups * p.siblings, card.processors // 4), card.processors)
+        deep = groups == 1 or block_t == 16
+        tiles, splits = (Tiles(block_t, 256, 256, 4, 3), 8) if deep else (Tiles(block_t, 256, 128, 4, 4), 4)
 
     block_r = block_for(max(a.shape[-2] for a in p.a))
     itemsize = max(p.adapter_dtype.itemsize, p.x.itemsize, p.a[0].itemsize, p.b[0].itemsize)
@@ -74,7 +85,7 @@ def plan_projection(p: Projection, card: Hardware) -> Plan:
     tiles = tiles._replace(width=width, depth=min(tiles.depth, block_for(depth)))
     tiles = _fit(tiles, (block_t + block_r) * itemsize, card.shared_memory)
     splits = min(splits, ceil_div(depth, tiles.depth))
-    return Plan(tiles, programs, splits if splits > 1 else 0, _gemm_tiles(p, card))
+    return Plan(tiles, programs, splits if splits > 1 else 0, gemm)
 
 
 def gather_tiles(tokens: int, width: int, depth: int, itemsize: int, card: Hardware) -> Tiles:
