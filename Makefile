@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+.PHONY: demo test lint bench peers
+
+demo: $(INSTALLED)
+	$(BIN)/lora-fused demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest -n 2
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks
+
+# Only the kernel files: installing vLLM would replace torch.
+peers: $(INSTALLED)
+	$(BIN)/pip download --no-deps --only-binary :all: --dest .peers vllm==0.35.0
+	unzip -qo .peers/vllm-*.whl "vllm/lora/ops/*" -d .peers
+	rm .peers/vllm-*.whl
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
