@@ -15,6 +15,7 @@ def projection(
     row_length=1,
     start="base",
     extras=False,
+    gate_shape=None,
     strided=False,
     dtype=torch.float32,
     adapter_dtype=None,
@@ -45,7 +46,7 @@ def projection(
         a=[random(*bank, rank, depth, dtype=adapter_dtype) for bank, rank, _ in entries],
         b=[random(*bank, width, rank, dtype=adapter_dtype) for bank, rank, width in entries],
         scales=[scale * (1 + i % 3) for i in range(len(entries))],
-        gates=some(lambda entry: random(rows, entry[1], dtype=torch.float32), entries),
+        gates=some(lambda entry: random(*gate_shape or [rows], entry[1], dtype=torch.float32), entries),
         b_biases=some(lambda entry: None if entry[0] else random(entry[2], dtype=adapter_dtype), entries),
         slots=slots,
         order=None if slots is None else slots.argsort().int(),
@@ -73,7 +74,9 @@ def expected(p, dtype=None):
             x, a, b = (cast(t, p.adapter_dtype) for t in (p.x, p.a[entry], p.b[entry]))
             low = (a[slots] if p.banked else a) @ x[:, :, None]
             if (gate := p.gates[entry]) is not None:
-                low = (low * gate.repeat_interleave(tokens // len(gate), 0)[:, :, None]).to(low.dtype)
+                gate = gate.repeat_interleave(tokens // gate.shape[-2], -2)
+                gate = gate[slots, torch.arange(tokens)] if gate.dim() == 3 else gate
+                low = (low * gate[:, :, None]).to(low.dtype)
             delta = ((b[slots] if p.banked else b) @ low)[:, :, 0]
             if p.b_biases[entry] is not None:
                 delta = delta + p.b_biases[entry]

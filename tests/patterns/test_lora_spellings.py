@@ -107,6 +107,16 @@ def multiply_then_sum(x, w, a, b, ids):
     return x @ w.T + torch.sum(low.unsqueeze(1) * b[ids], dim=2)
 
 
+@spelling(lowest=-4)
+def scale_for_each_adapter(x, w, a, b, ids):
+    return x @ w.T + gathered(x, a, b, ids) * b[:, 0, 0][ids][:, None]
+
+
+@spelling()
+def scale_by_another_index(x, w, a, b, ids):
+    return x @ w.T + gathered(x, a, b, ids) * b[:, 0, 0][3 - ids][:, None]
+
+
 @spelling()
 def embedding_as_gather(x, w, a, b, ids):
     picked_a = F.embedding(ids, a.flatten(1)).unflatten(1, a.shape[1:])

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .problem import Projection
-from .reference import apply_gate, for_each_token
+from .reference import apply_gate, for_each_token, gate_for_each_token
+
+_MOST_TOKENS_TO_PAD = 16
 
 
 class Groups:
@@ -29,7 +31,7 @@ class Groups:
     def add_into(self, out: Tensor, parts: list[Tensor]) -> None:
         if not parts:
             return
-        total = torch.cat(parts)
+        total = torch.cat(parts) if len(parts) > 1 else parts[0]
         if total.dtype == out.dtype:
             out.index_add_(0, self.tokens, total)
         else:  # sum first and round once
@@ -60,11 +62,76 @@ def bank_gradient(grad: Tensor, x: Tensor, slots: Tensor, count: int, dtype: tor
     return out
 
 
+class _Padded:
+    """Neighbouring slots with groups of like size, padded to one size, so that two `bmm` serve them all."""
+
+    def __init__(self, p: Projection, groups: Groups) -> None:
+        self._p, self._longest = p, max(groups.sizes)
+        self._span = slice(groups.slots[0], groups.slots[-1] + 1)
+        starts = [(slot - self._span.start) * self._longest for slot in groups.slots]
+        places = [start + i for start, size in zip(starts, groups.sizes, strict=True) for i in range(size)]
+        self._places = torch.tensor(places)
+        # Padding repeats token 0, and its results are dropped.
+        self._tokens = groups.tokens.new_zeros(starts[-1] + self._longest)
+        self._tokens.index_copy_(0, self._places, groups.tokens)
+        self._x = self._pad(_cast(p.x, p.adapter_dtype))
+
+    @staticmethod
+    def suits(p: Projection, groups: Groups) -> bool:
+        """It saves the calls' overhead, which matters only for small groups."""
+        if not p.banked or not groups.slots or any(bias is not None for bias in p.b_biases):
+            return False
+        span = groups.slots[-1] + 1 - groups.slots[0]
+        return max(groups.sizes) <= _MOST_TOKENS_TO_PAD and span <= 2 * len(groups.slots)
+
+    def _pad(self, by_token: Tensor) -> Tensor:
+        return by_token.index_select(0, self._tokens).view(-1, self._longest, by_token.shape[1])
+
+    def deltas(self, sibling: int) -> list[Tensor]:
+        p = self._p
+        a, b = (_cast(bank[sibling][self._span], p.adapter_dtype) for bank in (p.a, p.b))
+        low = torch.bmm(self._x, a.mT)
+        if (gate := p.gates[sibling]) is not None:
+            by_slot = gate.dim() == 3 and gate.shape[1] == 1
+            low = apply_gate(low, gate[self._span] if by_slot else self._pad(_by_token(gate, p)))
+        delta = torch.baddbmm(low.new_empty(()), low, b.mT, beta=0, alpha=p.scales[sibling])
+        return [delta.flatten(0, 1).index_select(0, self._places)]
+
+
+class _OneByOne:
+    """Two matmuls for each adapter in use."""
+
+    def __init__(self, p: Projection, groups: Groups) -> None:
+        self._p, self._groups = p, groups
+        self._inputs = groups.split(p.x, p.adapter_dtype)
+
+    def deltas(self, sibling: int) -> list[Tensor]:
+        p, groups, dtype, banked = self._p, self._groups, self._p.adapter_dtype, self._p.banked
+        first, unread = p.entries(sibling).start, p.x.new_empty((), dtype=dtype)
+        gates: dict[int, tuple[Tensor, ...]] = {}
+        deltas = []
+        for group, (slot, rows) in enumerate(zip(groups.slots, self._inputs, strict=True)):
+            entry = first if banked else first + slot
+            a, b = (p.a[entry][slot], p.b[entry][slot]) if banked else (p.a[entry], p.b[entry])
+            low = F.linear(rows, _cast(a, dtype))
+            if (gate := p.gates[entry]) is not None:
+                if entry not in gates:
+                    gates[entry] = groups.split(_by_token(gate, p), gate.dtype)
+                low = apply_gate(low, gates[entry][group])
+            scale, b_bias = p.scales[entry], p.b_biases[entry]
+            start, start_scale = (unread, 0) if b_bias is None else (_cast(b_bias, dtype), scale)
+            deltas.append(torch.addmm(start, low, _cast(b, dtype).t(), beta=start_scale, alpha=scale))
+        return deltas
+
+
+def _by_token(gate: Tensor, p: Projection) -> Tensor:
+    return gate_for_each_token(gate, p.slots, p.x.shape[0])
+
+
 def project(p: Projection) -> list[Tensor]:
     assert p.slots is not None, "without routing, the decomposition is the CPU form"
-    tokens, dtype, banked = p.x.shape[0], p.adapter_dtype, p.banked
-    groups = Groups(p.slots, tokens)
-    inputs = groups.split(p.x, dtype)
+    groups = Groups(p.slots, p.x.shape[0])
+    adapters = _Padded(p, groups) if _Padded.suits(p, groups) else _OneByOne(p, groups)
     outs = []
     for sibling, width in enumerate(p.widths):
         if p.weights:
@@ -73,20 +140,7 @@ def project(p: Projection) -> list[Tensor]:
             out = p.addends[sibling].clone(memory_format=torch.contiguous_format)
             out = out.to(torch.promote_types(out.dtype, p.out_dtype))
         else:
-            out = p.x.new_zeros((tokens, width), dtype=p.out_dtype)
-        first = p.entries(sibling).start
-        unread = p.x.new_empty((), dtype=dtype)
-        deltas = []
-        for group, (slot, rows) in enumerate(zip(groups.slots, inputs, strict=True)):
-            entry = first if banked else first + slot
-            a, b = (p.a[entry][slot], p.b[entry][slot]) if banked else (p.a[entry], p.b[entry])
-            low = F.linear(rows, _cast(a, dtype))
-            if (gate := p.gates[entry]) is not None:
-                gate_rows = groups.tokens.split_with_sizes(groups.sizes)[group] // (tokens // gate.shape[0])
-                low = apply_gate(low, gate[gate_rows])
-            scale, b_bias = p.scales[entry], p.b_biases[entry]
-            start, start_scale = (unread, 0) if b_bias is None else (_cast(b_bias, dtype), scale)
-            deltas.append(torch.addmm(start, low, _cast(b, dtype).t(), beta=start_scale, alpha=scale))
-        groups.add_into(out, deltas)
+            out = p.x.new_zeros((p.x.shape[0], width), dtype=p.out_dtype)
+        groups.add_into(out, adapters.deltas(sibling))
         outs.append(_cast(out, p.out_dtype))
     return outs

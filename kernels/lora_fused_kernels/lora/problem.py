@@ -23,7 +23,8 @@ class Projection(NamedTuple):
 
     Without `slots` every token uses every adapter. With it, tokens fall into `len(slots)` equal rows, and a
     row uses the adapter that its slot numbers, or none for -1. The adapters may then be one bank for each
-    sibling, with a leading slot axis. A gate is float32 [rows, rank], with rows of its own.
+    sibling, with a leading slot axis. A gate is float32 [rows, rank], with rows of its own; a bank's gate may
+    have the slot axis too.
     """
 
     x: Tensor

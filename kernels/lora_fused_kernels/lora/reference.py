@@ -15,6 +15,15 @@ def for_each_token(by_row: Tensor, tokens: int) -> Tensor:
     return by_row.unsqueeze(1).expand(rows, tokens // torch.sym_max(rows, 1), *rest).reshape(tokens, *rest)
 
 
+def gate_for_each_token(gate: Tensor, slots: Tensor | None, tokens: int) -> Tensor:
+    if gate.dim() == 2:
+        return for_each_token(gate, tokens)
+    assert slots is not None
+    rows = for_each_token(torch.arange(gate.shape[1], device=gate.device), tokens)
+    slots = for_each_token(slots, tokens)
+    return torch.where(slots[:, None] >= 0, gate[slots, rows], 0)
+
+
 def apply_gate(low: Tensor, gate: Tensor) -> Tensor:
     """A zero in the gate also shuts out a NaN, as `where` would, and still gets its gradient."""
     return (torch.where((gate == 0) & ~low.isfinite(), 0, low) * gate).to(low.dtype)
@@ -38,7 +47,7 @@ def project(p: Projection, gather_matmul: Callable[[Tensor, Tensor], Tensor]) ->
             mine = None if slots is None or p.banked else slots == slot
             low = multiply(x if mine is None else torch.where(mine, x, 0), p.a[entry])
             if (gate := p.gates[entry]) is not None:
-                low = apply_gate(low, for_each_token(gate, tokens))
+                low = apply_gate(low, gate_for_each_token(gate, p.slots, tokens))
             delta = multiply(low, p.b[entry])
             if (b_bias := p.b_biases[entry]) is not None:
                 delta = delta + b_bias.to(dtype)

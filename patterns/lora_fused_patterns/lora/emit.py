@@ -69,13 +69,16 @@ class _Operands:
         labels, builder = self.frame.labels, self.builder
         dtype = torch.promote_types(term.dtype, torch.float32)
         carried = set(labels.flat(*(axis for gate in term.gates for axis in gate.axes)))
-        axes = [axis if carried & set(labels.flat(axis)) else () for axis in (rows, term.rank)]
+        wanted = [rows, term.rank]
+        if carried & set(labels.flat(term.slots[0])):
+            wanted.insert(0, term.slots[0])
+        axes = [axis if carried & set(labels.flat(axis)) else () for axis in wanted]
         factors = []
         for gate in term.gates:
             factor = self._gate_factor(gate, dtype, *axes)
             factors.append(builder.call(operator.sub, 1, factor) if gate in term.negated_gates else factor)
         product = functools.reduce(functools.partial(builder.call, operator.mul), factors)
-        return builder.rearrange(labels, product, axes, (rows, term.rank))
+        return builder.rearrange(labels, product, axes, wanted)
 
     def _gate_factor(self, gate: Factor, dtype: torch.dtype, *axes: Axis) -> fx.Node:
         builder, value = self.builder, gate.value

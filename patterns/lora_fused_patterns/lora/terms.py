@@ -195,6 +195,8 @@ class _Reader:
                 frame.misses[net.matmuls[0]] = f"an intermediate result is rounded to {odd[0]} on purpose"
             return None
         x, *matrices = (net.strip(factor, dtypes) for factor in (x, *matrices))
+        if net.selectors and len(gates) == 1 and not column_masks:
+            gates = [self._by_slot(gates[0], slots[0]) or gates[0]]
         return Term(
             x=x,
             depth=labels.flat(depth),
@@ -223,6 +225,23 @@ class _Reader:
         axes = {labels.flat(selector.slots) for selector in net.selectors}
         slots = [tuple(a for a in labels.flat(*m.axes) if a in net.slot_labels()) for m in matrices]
         return slots if set(slots) == axes else None
+
+    def _by_slot(self, gate: Factor, slots: Axis) -> Factor | None:
+        """For `scales[ids]`, the table: the op reads a scale for each slot itself, which saves a launch."""
+        net, labels, selector = self.net, self.labels, self.net.selectors[0]
+        *views, source = net.trail(gate)
+        op = source.value.op
+        if not isinstance(op, Gather) or not net.is_open_to(source) or op.negative != selector.negative:
+            return None
+        rounds = any(view.value.dtype != source.value.dtype for view in views)
+        if rounds or op.table.shape != (labels.size(slots),) or op.table.node is None:
+            return None
+        index = net.trail(source.input(op.index, source.axes))[-1]
+        chosen = net.trail(selector.index)[-1]
+        if labels.layout(index, self.frame.tokens) != labels.layout(chosen, self.frame.tokens):
+            return None
+        net.opened += [*views, source]
+        return source.input(op.table, (slots,))
 
     def _bias_fits(self) -> bool:
         """The op adds a bias to all rows of a separate adapter, and scales it by one number."""

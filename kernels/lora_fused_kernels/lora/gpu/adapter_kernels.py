@@ -178,8 +178,9 @@ def lora_fused_delta(
                     low += tl.load(rows[:, None] + split * BLOCK_R + r[None, :], mine[:, None], 0.0)
             used = mine[:, None] & (r < pick(RANKS, entry))[None, :] & (slot >= 0)
             if gate_ptrs is not None:
-                gate_rows = pick(gate_ptrs, entry) + token // gate_row_length * pick(GATE_STRIDES[0], entry)
-                gate_tile = gate_rows[:, None] + r[None, :] * pick(GATE_STRIDES[1], entry)
+                gate_ptr = pick(gate_ptrs, entry) + slot.to(tl.int64) * pick(GATE_STRIDES[0], entry)
+                gate_rows = gate_ptr + token // gate_row_length * pick(GATE_STRIDES[1], entry)
+                gate_tile = gate_rows[:, None] + r[None, :] * pick(GATE_STRIDES[2], entry)
                 gate = tl.load(gate_tile, used & (pick(HAS_GATE, entry) != 0), 1.0)
                 low = tl.where(gate == 0, 0.0, low * gate)
             low = tl.where(used, low * pick(scales, entry), 0.0)
