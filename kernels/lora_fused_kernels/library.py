@@ -22,9 +22,11 @@ def define_opaque(schema: str, run: Callable[..., Any], fake: Callable[..., Any]
 
 def define_composite(schema: str, run: Callable[..., Any]) -> Any:
     """An op that compilers and autograd trace through."""
-    name = LIBRARY.define(schema)
+    LIBRARY.define(schema)
+    name = schema.partition("(")[0]
     LIBRARY.impl(name, run, "CompositeImplicitAutograd")
-    return getattr(torch.ops.lora_fused, name).default
+    name, _, overload = name.partition(".")
+    return getattr(getattr(torch.ops.lora_fused, name), overload or "default")
 
 
 @functools.cache

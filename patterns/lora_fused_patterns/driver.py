@@ -25,6 +25,7 @@ RULES: dict[str, Rule] = {"lora": find_lora}
 class Outcome:
     rewrites: list[Rewrite] = field(default_factory=list)
     declined: list[Declined] = field(default_factory=list)
+    fixed_routing: set[Hashable] = field(default_factory=set)
 
 
 def rewrite(module: fx.GraphModule, disable: Collection[str] = (), strict: bool = False) -> Outcome:
@@ -102,6 +103,7 @@ class _Pass:
             return
 
         self._made.update(builder.made)
+        self._outcome.fixed_routing |= match.fixed_routing
         self._replaced |= region.values()
         view.position.update(dict.fromkeys(builder.created, region.position))
         for node, new, root in zip(nodes, results, region.roots, strict=True):

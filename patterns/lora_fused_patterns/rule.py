@@ -1,7 +1,7 @@
 """What a rule gives the driver, and what the driver reports."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -48,6 +48,7 @@ class Match:
 
     region: Region
     emit: Callable[[Builder], Sequence[Emitted]]
+    fixed_routing: frozenset[Hashable] = frozenset()  # which adapter serves which rows, if that is constant
 
 
 @dataclass

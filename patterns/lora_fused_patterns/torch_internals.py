@@ -2,12 +2,21 @@
 
 import contextlib
 import inspect
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch._C._dynamo.eval_frame import (
+    _FrameAction,
+    _FrameExecStrategy,
+    set_code_exec_strategy,
+    set_eval_frame,
+)
 from torch._dispatch.python import enable_python_dispatcher
+from torch.utils import _pytree
 
 Compiled = Callable[..., Any]
 
@@ -33,6 +42,12 @@ def is_plain_tensor(value: object) -> bool:
         and not value.is_nested
         and not torch._C._functorch.is_functorch_wrapped_tensor(value)
     )
+
+
+def owns_memory(tensor: torch.Tensor) -> bool:
+    """As `is_plain_tensor`, for a real one."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def storage_id(value: object) -> int | None:
@@ -114,6 +129,99 @@ def cache_tag(tag: str) -> Iterator[None]:
         yield
 
 
+def leaves(tree: Any) -> list[Any]:
+    return _pytree.tree_leaves(tree)
+
+
+def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
+    return _pytree.tree_map(fn, tree)
+
+
+def mark_static(tensor: torch.Tensor, address: bool = True) -> torch.Tensor:
+    """Its sizes never become symbolic. With `address`, CUDA graphs read it where it lies."""
+    torch._dynamo.mark_static(tensor)
+    return mark_static_address(tensor) if address else tensor
+
+
+def mark_static_address(tensor: torch.Tensor) -> torch.Tensor:
+    torch._dynamo.mark_static_address(tensor, guard=False)
+    return tensor
+
+
+def next_autograd_node() -> int:
+    """The number that this thread's next autograd node will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def was_made_since(node: Any, first: int) -> bool:
+    return node._sequence_nr() >= first and not isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+
+
+def running_autograd_node() -> Any:
+    return torch._C._current_autograd_node()
+
+
+def never_a_graph(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo starts no trace at this function, but still does at those that it calls."""
+    skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT)
+    set_code_exec_strategy(fn.__code__, skip)
+    return fn
+
+
+def break_graph(reason: str) -> None:
+    torch._dynamo.graph_break(reason)
+
+
+@never_a_graph
+def call_untraced(fn: Callable[..., Any], *args: Any) -> Any:
+    """Run `fn(tracer, *args)` with Dynamo off. `tracer` is the enclosing `torch.compile`, if there is one."""
+    tracer = set_eval_frame(None)
+    try:
+        return fn(tracer, *args)
+    finally:
+        set_eval_frame(tracer)
+
+
+def call_traced(tracer: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Hand one call back to the `torch.compile` that `call_untraced` paused."""
+    before = set_eval_frame(tracer)
+    try:
+        return fn(*args, **kwargs)
+    finally:
+        set_eval_frame(before)
+
+
+def dynamo_settings(**settings: Any) -> contextlib.AbstractContextManager[Any]:
+    """Those that this release lacks are left out."""
+    config: Any = torch._dynamo.config
+    return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
+
+
+def traced_frame() -> int | None:
+    """A number for the function that Dynamo is compiling, the same each time."""
+    compile_id = torch._guards.CompileContext.current_compile_id()
+    return None if compile_id is None else compile_id.frame_id
+
+
+_cuda_graph_trees: dict[str, Any] = {}
+
+
+def share_cuda_graphs_with_this_thread() -> None:
+    """Before torch 2.13, only the thread that imported the module may record a graph."""
+    from torch._inductor.cudagraph_trees import local
+
+    for name in ("tree_manager_containers", "tree_manager_locks"):
+        if hasattr(local, name):
+            _cuda_graph_trees.setdefault(name, getattr(local, name))
+        else:
+            fresh: dict[Any, Any] = defaultdict(threading.Lock) if name.endswith("locks") else {}
+            setattr(local, name, _cuda_graph_trees.setdefault(name, fresh))
+
+
+def wrapped_module(model: torch.nn.Module) -> torch.nn.Module:
+    return wrapped_module(model._orig_mod) if isinstance(model, torch._dynamo.OptimizedModule) else model
+
+
 def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
     """What `torch.compile` or `Module.compile` wrapped."""
     if isinstance(model, torch._dynamo.OptimizedModule):
@@ -123,7 +231,9 @@ def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
     return getattr(model, "_torchdynamo_orig_callable", model)
 
 
-def trace_apart(fn: Callable[..., Any], backend: Callable[..., Compiled], args: Any, kwargs: Any) -> None:
+def trace_apart(
+    fn: Callable[..., Any], backend: Callable[..., Compiled], args: Any, kwargs: Any, from_the_top: bool
+) -> None:
     """Trace and run one call, neither refused by Dynamo's recompile limits nor using them up."""
 
     def call() -> Any:
@@ -132,6 +242,8 @@ def trace_apart(fn: Callable[..., Any], backend: Callable[..., Compiled], args: 
     # Traces are kept and counted on the code object, so each call gets its own. Frames that resume after a
     # graph break are the model's; torch 2.13 can keep those apart too.
     call.__code__ = call.__code__.replace()
+    if not from_the_top:
+        never_a_graph(call)
     apart: dict[str, Any] = {"isolate_recompiles": True}
     if not apart.keys() <= inspect.signature(torch.compile).parameters.keys():
         apart = {}

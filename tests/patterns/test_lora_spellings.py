@@ -131,7 +131,7 @@ def four_axis_banks(x, w, a, b, ids):
 
 
 @spelling()
-def scale_for_each_adapter(x, w, a, b, ids):
+def scale_from_a_column(x, w, a, b, ids):
     return x @ w.T + gathered(x, a, b, ids) * w[ids, :1]
 
 

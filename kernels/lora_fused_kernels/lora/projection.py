@@ -11,9 +11,9 @@ from .gather_matmul import gather_matmul
 from .problem import MAX_FUSED_RANK, Projection
 
 _ARGUMENTS = (
-    "(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor[] addends, Tensor[] a, Tensor[] b, "
+    "Tensor x, Tensor[] weights, Tensor?[] biases, Tensor[] addends, Tensor[] a, Tensor[] b, "
     "float[] scales, Tensor?[] gates, Tensor?[] b_biases, Tensor? slots, Tensor? order, "
-    "ScalarType adapter_dtype, ScalarType out_dtype) -> Tensor[]"
+    "ScalarType adapter_dtype, ScalarType out_dtype"
 )
 
 TRITON = "triton"
@@ -42,7 +42,9 @@ def _project_kernel(*args: Any) -> list[Tensor]:
 
 
 project_kernel = define_opaque(
-    "project_kernel" + _ARGUMENTS, _project_kernel, lambda *args: Projection(*args).new_outputs()
+    f"project_kernel({_ARGUMENTS}) -> Tensor[]",
+    _project_kernel,
+    lambda *args: Projection(*args).new_outputs(),
 )
 
 
@@ -63,4 +65,16 @@ def _project(*args: Any) -> list[Tensor]:
         return reference.project(p, apply_bank)
 
 
-project = define_composite("project" + _ARGUMENTS, _project)
+project = define_composite(f"project({_ARGUMENTS}) -> Tensor[]", _project)
+
+
+def _project_known_groups(*args: Any) -> list[Tensor]:
+    p = Projection(*args[:-2])
+    with without_autocast(p.x.device):
+        return reference.project_known_groups(p, *args[-2:])
+
+
+# On a CPU, compiled code calls many small matmuls sooner than a loop in Python does.
+project_known_groups = define_composite(
+    f"project.known_groups({_ARGUMENTS}, Tensor places, int[] group_rows) -> Tensor[]", _project_known_groups
+)

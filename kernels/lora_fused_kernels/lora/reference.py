@@ -1,6 +1,6 @@
 """The ops in plain PyTorch: what they mean, and the decomposition that a compiler gets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +29,16 @@ def apply_gate(low: Tensor, gate: Tensor) -> Tensor:
     return (torch.where((gate == 0) & ~low.isfinite(), 0, low) * gate).to(low.dtype)
 
 
+def _start(p: Projection, sibling: int) -> list[Tensor]:
+    return [F.linear(p.x, p.weights[sibling], p.biases[sibling])] if p.weights else [*p.addends[sibling:][:1]]
+
+
+def _total(p: Projection, terms: list[Tensor]) -> Tensor:
+    # With a third axis Inductor makes no addmm of it, and fuses the sum into whatever reads it.
+    first, *others = (term[None] for term in terms)
+    return sum(others, first).squeeze(0).to(p.out_dtype).contiguous()
+
+
 def project(p: Projection, gather_matmul: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
     """Differentiable. `gather_matmul(x, bank)` applies a bank by `p.slots`."""
     tokens, dtype = p.x.shape[0], p.adapter_dtype
@@ -40,8 +50,7 @@ def project(p: Projection, gather_matmul: Callable[[Tensor, Tensor], Tensor]) ->
 
     outs = []
     for sibling in range(p.siblings):
-        terms = [F.linear(p.x, p.weights[sibling], p.biases[sibling])] if p.weights else []
-        terms += p.addends[sibling : sibling + 1]
+        terms = _start(p, sibling)
         for slot, entry in enumerate(p.entries(sibling)):
             # Selecting on both sides keeps a NaN to its own rows in the backward pass too.
             mine = None if slots is None or p.banked else slots == slot
@@ -53,5 +62,37 @@ def project(p: Projection, gather_matmul: Callable[[Tensor, Tensor], Tensor]) ->
                 delta = delta + b_bias.to(dtype)
             delta = delta * p.scales[entry]
             terms.append(delta if mine is None else torch.where(mine, delta, 0))
-        outs.append(sum(terms[1:], terms[0]).to(p.out_dtype).contiguous())
+        outs.append(_total(p, terms))
+    return outs
+
+
+def project_known_groups(p: Projection, places: Tensor, group_rows: Sequence[int]) -> list[Tensor]:
+    """Separate adapters whose numbers of rows are known when tracing, so that each gets its own matmuls.
+
+    `p.order` lists the rows that use an adapter, by slot, and `places` is each row's place in that list.
+    """
+    assert p.slots is not None
+    rows, dtype = p.slots.shape[0], p.adapter_dtype
+
+    def grouped(by_token: Tensor) -> tuple[Tensor, ...]:
+        by_row = by_token.reshape(rows, -1, by_token.shape[1])
+        return by_row[p.order].flatten(0, 1).split([count * by_row.shape[1] for count in group_rows])
+
+    inputs, outs = grouped(p.x.to(dtype)), []
+    for sibling, width in enumerate(p.widths):
+        deltas = []
+        for slot, entry in enumerate(p.entries(sibling)):
+            low = F.linear(inputs[slot], p.a[entry].to(dtype))
+            if (gate := p.gates[entry]) is not None:
+                low = apply_gate(low, grouped(for_each_token(gate, p.x.shape[0]))[slot])
+            b_bias = p.b_biases[entry]
+            deltas.append(F.linear(low, p.b[entry].to(dtype), None if b_bias is None else b_bias.to(dtype)))
+        scales = [p.scales[entry] for entry in p.entries(sibling)]
+        scale: Tensor | float = scales[0]
+        if len(set(scales)) > 1:
+            wide = torch.promote_types(dtype, torch.float32)
+            scale = p.x.new_tensor(scales, dtype=wide)[p.slots][:, None, None]
+        delta = torch.cat(deltas).reshape(sum(group_rows), -1, width)[places] * scale
+        delta = torch.where(p.slots[:, None, None] >= 0, delta, 0)
+        outs.append(_total(p, [*_start(p, sibling), delta.flatten(0, 1)]))
     return outs

@@ -158,13 +158,17 @@ def _project(
         [float(term.scale) for _, _, term in entries],
         [o.gate(term, launch.gate_rows()) for o, launch, term in entries],
         [o.bias(term, term.dtype) for o, _, term in entries],
-        *lead.emit_routing(builder),
-        first.dtype,
-        out_dtype,
     )
-    outs = builder.call(projection.project, *arguments)
-    needs_grad = any(launch.frame.root.example.requires_grad for launch in launches)
-    implementation = projection.implementation(Projection(*fx.node.map_arg(arguments, example)), needs_grad)
+    if first.rows is not None and operands[0].device.type == "cpu":
+        slots, order, *groups = lead.emit_known_groups(builder)
+        op, implementation = projection.project_known_groups, projection.DECOMPOSED
+        arguments += (slots, order, first.dtype, out_dtype, *groups)
+    else:
+        arguments += (*lead.emit_routing(builder), first.dtype, out_dtype)
+        needs_grad = any(launch.frame.root.example.requires_grad for launch in launches)
+        problem = Projection(*fx.node.map_arg(arguments, example))
+        op, implementation = projection.project, projection.implementation(problem, needs_grad)
+    outs = builder.call(op, *arguments)
     return [builder.call(operator.getitem, outs, i) for i in range(len(launches))], implementation
 
 

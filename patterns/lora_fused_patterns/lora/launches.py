@@ -90,6 +90,19 @@ class Launch:
             return slots, None
         return slots, builder.once(("order", key), lambda: builder.call(routing.group_rows, slots))
 
+    def emit_known_groups(self, builder: Builder) -> tuple[fx.Node, fx.Node, fx.Node, list[int]]:
+        """For constant rows: `slots`, `order`, `places` and `group_rows`."""
+        device, key = self.frame.root.example.device, self.routing_key()
+        order = [row for term in self.terms for row in term.rows or ()]
+        place_of = {row: place for place, row in enumerate(order)}
+        places = [place_of.get(row, 0) for row in range(self.frame.labels.size(self.rows()))]
+        return (
+            builder.once(("slots", key), lambda: self._emit_slots(builder)),
+            builder.once(("used rows", key), lambda: builder.integers(order, device)),
+            builder.once(("places", key), lambda: builder.integers(places, device)),
+            [len(term.rows or ()) for term in self.terms],
+        )
+
     def _emit_slots(self, builder: Builder) -> fx.Node:
         labels, rows, first = self.frame.labels, self.rows(), self.terms[0]
         device = self.frame.root.example.device

@@ -106,7 +106,11 @@ def _match_siblings(view: GraphView, sites: list[Site]) -> list[Match]:
             group = open_groups[key] = []
             groups.append(group)
         group.append(site)
-    return matches + [Match(_region(group), functools.partial(emit_projection, group)) for group in groups]
+    for group in groups:
+        terms = (term for site in group for term in site.terms if term.rows is not None)
+        fixed = frozenset((term.matrices[0].value.origin.name, term.rows) for term in terms)
+        matches.append(Match(_region(group), functools.partial(emit_projection, group), fixed))
+    return matches
 
 
 def _region(sites: list[Site]) -> Region:

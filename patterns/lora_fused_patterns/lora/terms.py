@@ -10,7 +10,7 @@ import torch
 
 from lora_fused_kernels.library import FLOAT_DTYPES
 
-from ..canonical import Add, Gather, Product, Value
+from ..canonical import Add, Gather, Product, Value, Where
 from ..effects import name_of
 from ..network import Axis, Factor, Labels, Mask, Network, Selector
 
@@ -80,6 +80,13 @@ def read_term(frame: Frame, factor: Factor, matrices: int, scale: float = 1.0) -
     return None
 
 
+def _is_matmul(value: Value) -> bool:
+    """But for its views, casts and bias."""
+    if isinstance(value.op, Product) and not value.op.only_rearranges:
+        return value.op.contracts
+    return value.contracts and any(map(_is_matmul, value.inputs))
+
+
 class _Reader:
     def __init__(self, frame: Frame, factor: Factor, scale: float, find_selectors: bool) -> None:
         self.frame, self.labels = frame, frame.labels
@@ -143,7 +150,10 @@ class _Reader:
         return any(inputs <= net.carried(other) for other in net.factors if other is not factor)
 
     def _gathers(self, factor: Factor, single_row: bool = False) -> bool:
-        op = self.net.trail(factor)[-1].value.op
+        source = self.net.trail(factor)[-1]
+        op = source.value.op
+        if isinstance(op, Where) and None in (op.if_true, op.if_false):
+            return self._gathers(source.broadcast_input(op.if_true or op.if_false), single_row)  # type: ignore[arg-type]
         return isinstance(op, Gather) and (not single_row or all(size == 1 for size in op.index.shape))
 
     def _open(self, factor: Factor, is_last: bool) -> bool:
@@ -271,7 +281,7 @@ class _Reader:
             name = name_of(source.origin) or ""
             if name.startswith("conv") and not isinstance(source.op, Product):
                 reason = "its first convolution has overlapping or padded windows"
-            elif source.op is None and [v.contracts for v in source.inputs if v.is_tensor] == [True]:
+            elif source.op is None and [_is_matmul(v) for v in source.inputs if v.is_tensor] == [True]:
                 reason = f"{name or 'an unknown operation'} lies between its two matmuls"
         if reason:
             self.frame.misses[net.matmuls[0]] = reason
