@@ -11,3 +11,9 @@ if not torch.cuda.is_available():
 def fresh_compiler():
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def no_grad():
+    with torch.no_grad():
+        yield

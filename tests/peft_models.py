@@ -1,10 +1,13 @@
 """Tiny PEFT models with random adapters a0, a1, ..."""
 
+import copy
+
 import torch
 import transformers
 
+import lora_fused
 from lora_fused._demo import add_random_adapters
-from support import DEVICE, randint
+from support import DEVICE, QUICK, assert_close, randint
 
 MIX = ["a0", "a2", "__base__", "a1", "a0"]
 
@@ -34,6 +37,21 @@ def llama(ranks=(4,), dtype=torch.float32, layers=1, attention_bias=False, **set
     return adapted(
         base_llama(layers, dtype, attention_bias=attention_bias), ranks, task_type="CAUSAL_LM", **settings
     )
+
+
+def twins(model, **settings):
+    """A compiled copy, and the model itself as plain PEFT's answer."""
+    return lora_fused.compile(copy.deepcopy(model), **{"options": QUICK, **settings}), model
+
+
+def assert_same_logits(fast, plain, batch=None, **routing):
+    batch = batch or prompt()
+    assert_close(fast(**batch, **routing).logits, plain(**batch, **routing).logits)
+
+
+def saved_adapter(folder, rank, **settings):
+    llama((rank,), **settings).save_pretrained(folder)
+    return folder / "a0"
 
 
 def prompt(rows=5, length=6):

@@ -1,5 +1,6 @@
 """What the tests share. They run on the GPU when there is one."""
 
+import contextlib
 import copy
 import os
 import re
@@ -78,6 +79,13 @@ def compare(function, make_inputs, grad=False, tolerance=1e-4, options=QUICK, **
             assert_close(got, want, tolerance)
             assert got_strides == strides
     return report
+
+
+@contextlib.contextmanager
+def no_compile():
+    with lora_fused.capture() as report:
+        yield
+    assert not report.graphs
 
 
 def in_float64(model):

@@ -7,17 +7,20 @@ from typing import Any
 from torch import fx
 
 from lora_fused_patterns import torch_internals
-from lora_fused_patterns.driver import rewrite
+from lora_fused_patterns.driver import Outcome, rewrite
 from lora_fused_patterns.torch_internals import Compiled
 
 from . import _report
 from ._lowering import lower
 from ._options import Options, parse_options
+from ._recompiles import MixWatch
 
 _log = logging.getLogger("lora_fused")
 
 
-def rewrite_and_lower(graph: fx.GraphModule, options: Options, finish: Callable[[], Compiled]) -> Compiled:
+def rewrite_and_lower(
+    graph: fx.GraphModule, options: Options, finish: Callable[[], Compiled]
+) -> tuple[Compiled, Outcome]:
     reports = _report.open_reports()
     before = _report.snapshot(graph) if reports else None
     outcome = rewrite(graph, options.disable, options.strict)
@@ -30,7 +33,7 @@ def rewrite_and_lower(graph: fx.GraphModule, options: Options, finish: Callable[
             report.rewrites += outcome.rewrites
             report.declined += outcome.declined
             report.graphs.append(_report.Graph(before, after))
-    return compiled
+    return compiled, outcome
 
 
 class _Backend:
@@ -38,6 +41,7 @@ class _Backend:
 
     def __init__(self) -> None:
         self._used_cuda_graphs = False
+        self._mixes = MixWatch()
 
     def __call__(
         self,
@@ -48,10 +52,13 @@ class _Backend:
     ) -> Compiled:
         parsed = parse_options(mode, options)
         self._used_cuda_graphs |= bool(parsed.inductor.get("triton.cudagraphs"))
-        return rewrite_and_lower(graph, parsed, lambda: lower(graph, inputs, parsed))
+        compiled, outcome = rewrite_and_lower(graph, parsed, lambda: lower(graph, inputs, parsed))
+        self._mixes.see(outcome)
+        return compiled
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""
+        self._mixes = MixWatch()
         if self._used_cuda_graphs:
             torch_internals.reset_cuda_graphs()
 

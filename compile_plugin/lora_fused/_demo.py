@@ -1,5 +1,8 @@
 """`lora-fused demo`: one PEFT model under eager, Inductor and our backend."""
 
+import copy
+import itertools
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -9,10 +12,12 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from ._api import compile
 from ._report import capture
 
 _ADAPTERS = {"sql": 16, "chat": 8, "code": 4}
-_ROWS, _TOKENS = 8, 4
+_BACKENDS = ("inductor", "lora_fused")
+_ROWS, _TOKENS, _MIXES = 8, 4, 12
 
 
 def add_random_adapters(model: Any, ranks: dict[str, int], **settings: Any) -> Any:
@@ -27,6 +32,12 @@ def add_random_adapters(model: Any, ranks: dict[str, int], **settings: Any) -> A
         if "lora_" in name and parameter.dtype.itemsize < 4:
             parameter.data = parameter.data.float()
     return model.eval()
+
+
+def sharing_weights(model: Any) -> Any:
+    """A copy with adapters of its own."""
+    own = {id(p): p for name, p in model.named_parameters() if "lora_" not in name}
+    return copy.deepcopy(model, own)
 
 
 def relative_error(got: torch.Tensor, want: torch.Tensor) -> float:
@@ -58,13 +69,19 @@ def _milliseconds(steps: Sequence[Callable[[], torch.Tensor]]) -> list[float]:
     return [statistics.median(own) for own in samples]
 
 
-def _compare(model: Any, title: str, inputs: dict[str, Any], mode: str | None) -> None:
+def _compare(
+    title: str, models: dict[str, Any], inputs: dict[str, Any], routings: list[dict[str, Any]]
+) -> None:
+    """Each step takes the next routing. The first model's logits are the right ones."""
     print(f"\n== {title} ==\ncompiling twice...", flush=True)
-    models = {"eager": model}
-    models |= {name: torch.compile(model, backend=name, mode=mode) for name in ("inductor", "lora_fused")}
-    steps = [lambda each=each: each(**inputs).logits for each in models.values()]
+    steps = [
+        lambda model=model, turns=turns: model(**inputs, **next(turns)).logits
+        for model, turns in zip(
+            models.values(), itertools.tee(itertools.cycle(routings), len(models)), strict=True
+        )
+    ]
     with capture() as report:
-        logits = [step().clone() for step in steps]
+        logits = [torch.cat([step().clone() for _ in routings]) for step in steps]
     print(report)
     print(f"\n{'':12}{'ms a step':>10}{'error against eager':>22}")
     for name, duration, own in zip(models, _milliseconds(steps), logits, strict=True):
@@ -80,6 +97,11 @@ def run(base: Any) -> None:
     vocabulary = model.get_input_embeddings().num_embeddings
     inputs = {"input_ids": torch.randint(vocabulary, (_ROWS, _TOKENS), device=device), "use_cache": False}
     mode = "reduce-overhead" if device == "cuda" else None
-    _compare(model, "One adapter", inputs, mode)
-    mix = ([*_ADAPTERS, "__base__"] * _ROWS)[:_ROWS]
-    _compare(model, f"A mixed batch: {', '.join(mix)}", {**inputs, "adapter_names": mix}, mode)
+
+    compiled = {backend: torch.compile(model, backend=backend, mode=mode) for backend in _BACKENDS}
+    _compare("torch.compile(model): one adapter", {"eager": model, **compiled}, inputs, [{}])
+
+    compiled = {backend: compile(sharing_weights(model), backend=backend, mode=mode) for backend in _BACKENDS}
+    mixes = [random.Random(seed).choices([*_ADAPTERS, "__base__"], k=_ROWS) for seed in range(_MIXES)]
+    title = f"lora_fused.compile(model): {_MIXES} mixes in turn, such as {', '.join(mixes[0])}"
+    _compare(title, {"eager": model, **compiled}, inputs, [{"adapter_names": mix} for mix in mixes])

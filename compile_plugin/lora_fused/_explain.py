@@ -21,8 +21,11 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
     # Dynamo reuses a trace only for the backend that made it, and this one is new.
     def backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
-        return rewrite_and_lower(graph, options, lambda: graph.forward)
+        return rewrite_and_lower(graph, options, lambda: graph.forward)[0]
 
+    model = torch_internals.uncompiled(model)
     with capture() as report:
-        torch_internals.trace_apart(torch_internals.uncompiled(model), backend, args, kwargs)
+        # A prepared model turns its mix into a tensor first, and starts the trace itself.
+        is_prepared = hasattr(type(getattr(model, "__self__", model)), "_plain_class")
+        torch_internals.trace_apart(model, backend, args, kwargs, from_the_top=not is_prepared)
     return report

@@ -8,9 +8,13 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lora_fused
+from peft_models import twins
 from support import DEVICE, QUICK, assert_close
 
+pytestmark = pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="downloads a model")
+
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MIX = ["sql", "french", "__base__"]
 LESSONS = {
     "sql": (8, "SELECT name FROM users WHERE age > 30;"),
     "french": (4, "Bonjour, comment allez-vous ?"),
@@ -34,22 +38,36 @@ def train_and_save(tokenizer, rank, text, folder):
     model.save_pretrained(folder)
 
 
-@pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="downloads a model")
-def test_trained_adapters_give_eagers_logits(tmp_path):
-    tokenizer = AutoTokenizer.from_pretrained(NAME)
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder, tokenizer = tmp_path_factory.mktemp("adapters"), AutoTokenizer.from_pretrained(NAME)
     for name, (rank, text) in LESSONS.items():
-        train_and_save(tokenizer, rank, text, tmp_path / name)
-    model = PeftModel.from_pretrained(load_base(), tmp_path / "sql", adapter_name="sql")
-    model.load_adapter(tmp_path / "french", adapter_name="french")
-    batch = tokenizer(["SELECT name FROM", "Bonjour, comment", "Hello"], padding=True, return_tensors="pt")
-    batch = {**batch.to(DEVICE), "use_cache": False}
-    fast = torch.compile(model.eval(), backend="lora_fused", options=QUICK)
+        train_and_save(tokenizer, rank, text, folder / name)
+    model = PeftModel.from_pretrained(load_base(), folder / "sql", adapter_name="sql")
+    model.load_adapter(folder / "french", adapter_name="french")
+    prompts = ["SELECT name FROM", "Bonjour, comment", "Hello"]
+    return model.eval(), tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt").to(DEVICE)
 
-    with torch.no_grad():
-        plain = model(**batch, adapter_names=["__base__"] * 3).logits
-        for routing in ({}, {"adapter_names": ["sql", "french", "__base__"]}):
-            want = model(**batch, **routing).logits
-            with lora_fused.capture() as report:
-                assert_close(fast(**batch, **routing).logits, want)
-            assert report.counts["lora"] == 210
-            assert (want - plain)[:2].abs().amax((1, 2)).min() > 1  # the adapters did learn
+
+def test_trained_adapters_give_eagers_logits(trained, no_grad):
+    model, batch = trained[0], {**trained[1], "use_cache": False}
+    fast = torch.compile(model, backend="lora_fused", options=QUICK)
+    plain = model(**batch, adapter_names=["__base__"] * 3).logits
+    for routing in ({}, {"adapter_names": MIX}):
+        want = model(**batch, **routing).logits
+        with lora_fused.capture() as report:
+            assert_close(fast(**batch, **routing).logits, want)
+        assert report.counts["lora"] == 210
+        assert (want - plain)[:2].abs().amax((1, 2)).min() > 1  # the adapters did learn
+
+
+def test_changing_mixes_generate_plain_pefts_tokens(trained):
+    (fast, plain), texts = twins(trained[0]), set()
+    with lora_fused.capture() as report:
+        for turn in range(3):
+            call = {**trained[1], "adapter_names": MIX[turn:] + MIX[:turn], "max_new_tokens": 12}
+            tokens = fast.generate(**call, do_sample=False)
+            assert torch.equal(tokens, plain.generate(**call, do_sample=False))
+            texts.add(str(tokens.tolist()))
+    assert (len(report.graphs), report.counts["lora"]) == (2, 2 * 210)  # the prompt and a step
+    assert len(texts) == 3

@@ -64,7 +64,7 @@ def test_the_demo_runs_a_checkpoint(tmp_path, capsys):
     base_llama().save_pretrained(tmp_path)
     main(["demo", "--model", str(tmp_path)])
     lines = capsys.readouterr().out.splitlines()
-    assert sum(line.startswith("lora_fused: 7 places rewritten") for line in lines) == 2
+    assert lines.count("lora_fused: 7 places rewritten and 0 declined in 1 graph") == 2
     errors = [float(line.split()[2]) for line in lines if line.startswith("lora_fused ")]
     assert len(errors) == 2 and max(errors) < 3e-2
 

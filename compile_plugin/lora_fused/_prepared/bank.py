@@ -1,0 +1,154 @@
+"""One matrix of all of a layer's adapters, in one tensor that PEFT's own parameters are views of."""
+
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from lora_fused_patterns.torch_internals import mark_static
+
+_SLOT_ALIGNMENT = 8  # elements; compilers assume that a parameter starts on 16 bytes
+
+
+@dataclass
+class _Tenant:
+    parameter: nn.Parameter
+    place: Tensor
+    apart: bool  # the parameter has memory of its own, and each call that uses it copies it to its place
+
+    @property
+    def in_place(self) -> bool:
+        return self.parameter.is_set_to(self.place)
+
+    def move_out(self) -> None:
+        if self.in_place:
+            self.parameter.data = self.place.clone(memory_format=torch.contiguous_format)
+        self.apart = True
+
+
+class Bank:
+    """`tensor` is [slots, ...]. A smaller matrix fills its slot's leading corner, and the rest is zero."""
+
+    def __init__(self) -> None:
+        self.tensor: Tensor | None = None
+        self._tenants: dict[int, _Tenant] = {}
+
+    def fill(self, wanted: Mapping[int, nn.Parameter], shape: tuple[int, ...], tied: Collection[int]) -> None:
+        """Hold exactly these, in the same tensor if possible. `tied` has the ids of shared parameters."""
+        old = self.tensor
+        like: list[Tensor] = list(wanted.values()) or ([] if old is None else [old])
+        if not like:
+            return
+        dtype = functools.reduce(torch.promote_types, (each.dtype for each in like))
+        # PEFT's hot swap makes a parameter a plain tensor. Any other is on loan, as in `functional_call`.
+        known = {id(tenant.parameter) for tenant in self._tenants.values() if not tenant.apart}
+        lent = {id(p) for p in wanted.values() if not isinstance(p, nn.Parameter)} - known
+        fits = old is not None and (old.shape, old.dtype, old.device) == (shape, dtype, like[0].device)
+        for slot, tenant in list(self._tenants.items()) if fits else ():
+            stays = tenant.place.shape == tenant.parameter.shape and (tenant.apart or tenant.in_place)
+            if wanted.get(slot) is not tenant.parameter or not stays:
+                del tenant
+                fits &= self._vacate(slot)
+        if not fits:
+            self._allocate(shape, dtype, like[0].device, staying=wanted)
+        for slot, parameter in wanted.items():
+            if slot not in self._tenants:
+                self._admit(slot, parameter, id(parameter) in tied or id(parameter) in lent)
+
+    def _vacate(self, slot: int) -> bool:
+        """Whether the slot can be used again. An earlier `state_dict` may still be looking at it."""
+        self._tenants[slot].move_out()
+        memory = StorageWeakRef(self._tenants.pop(slot).place.untyped_storage())
+        if memory.expired() and self.tensor is not None:
+            self.tensor[slot].zero_()
+        return memory.expired()
+
+    def _allocate(
+        self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, staying: Mapping[int, Tensor]
+    ) -> None:
+        self._tenants = {slot: t for slot, t in self._tenants.items() if staying.get(slot) is not t.parameter}
+        self.release()
+        size = math.prod(shape[1:])
+        memory = torch.zeros(shape[0], size + -size % _SLOT_ALIGNMENT, dtype=dtype, device=device)
+        self.tensor = mark_static(memory[:, :size].view(shape).detach())
+
+    def _admit(self, slot: int, parameter: nn.Parameter, must_stay: bool) -> None:
+        assert self.tensor is not None
+        corner = self.tensor[slot][tuple(map(slice, parameter.shape))]
+        # A storage of its own, over the bank's memory: saving or copying it then takes only its own bytes.
+        start, place = corner.storage_offset() * corner.itemsize, corner.new_empty(0)
+        place.set_(corner.untyped_storage()[start : start + _span(corner)], 0, corner.shape, corner.stride())
+        place.copy_(parameter)
+        is_part = parameter.untyped_storage().nbytes() > _span(parameter) and parameter.requires_grad
+        alike = (parameter.dtype, parameter.device) == (place.dtype, place.device)
+        apart = must_stay or is_part or not alike  # a trainer's flat buffer must keep its parameter
+        if not apart:
+            parameter.data = place
+        self._tenants[slot] = _Tenant(parameter, place, apart)
+
+    def release(self) -> None:
+        """Give each parameter its own memory back."""
+        for tenant in self._tenants.values():
+            tenant.move_out()
+        self.tensor, self._tenants = None, {}
+
+    def release_if_changed_by(self, convert: Callable[[Tensor], Tensor]) -> None:
+        if self.tensor is not None:
+            probe = convert(self.tensor.new_empty(0))
+            if (probe.dtype, probe.device) != (self.tensor.dtype, self.tensor.device):
+                self.release()
+
+    def take_back(self) -> None:
+        """Let the next `fill` decide anew which parameters stay apart."""
+        for tenant in self._tenants.values():
+            tenant.apart = False
+
+    def copies(self) -> list[tuple[int, Tensor, Tensor]]:
+        """Slot, place and parameter, for those that live apart."""
+        return [(slot, t.place, t.parameter) for slot, t in self._tenants.items() if t.apart]
+
+    def linked(self, slots: Collection[int]) -> Tensor | None:
+        """The tensor, with its gradient going to the trainable parameters in these slots."""
+        if self.tensor is None:
+            return None
+        tenants = {slot: self._tenants[slot] for slot in slots if slot in self._tenants}
+        trained = {slot: tenant for slot, tenant in tenants.items() if tenant.parameter.requires_grad}
+        for tenant in trained.values():
+            if not tenant.parameter.is_contiguous():  # fused optimisers would misread the padding
+                tenant.move_out()
+        # With nothing to train here it still needs a gradient, so that every mix takes the same graph.
+        parameters: list[Tensor] = [tenant.parameter for tenant in trained.values()]
+        return mark_static(
+            _Link.apply(self, list(trained), *parameters or [torch.empty(0, requires_grad=True)])
+        )
+
+
+def _span(tensor: Tensor) -> int:
+    """The bytes from its first element to its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
+
+
+class _Link(torch.autograd.Function):
+    """Views of a bank get no gradient through it, so this hands each its part."""
+
+    @staticmethod
+    def forward(ctx: Any, bank: Any, slots: list[int], *parameters: Tensor) -> Tensor:
+        ctx.slots, ctx.parameters = slots, parameters
+        ctx.versions = [parameter._version for parameter in parameters]
+        return bank.tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.versions != [parameter._version for parameter in ctx.parameters]:
+            raise RuntimeError("lora_fused: an adapter was changed in place between forward and backward")
+        parts: list[Tensor | None] = [
+            grad[slot][tuple(map(slice, parameter.shape))].to(parameter, copy=True)
+            for slot, parameter in zip(ctx.slots, ctx.parameters, strict=False)
+        ]
+        return None, None, *(parts or [None])

@@ -1,0 +1,65 @@
+"""`adapter_names`, checked: which adapters each row uses, and with what weights."""
+
+import math
+import numbers
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .peft_internals import NO_ADAPTER
+
+Row = tuple[tuple[str, float], ...]
+Mix = list[Row]
+
+# These come first, since other inputs need not have a row for each sample (image patches, masks).
+_BATCH_INPUTS = (
+    "input_ids", "inputs", "inputs_embeds", "decoder_input_ids", "input_features", "pixel_values",
+    "hidden_states", "sample",
+)  # fmt: skip
+
+
+def batch_size(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int | None:
+    for value in (*args[:1], *map(kwargs.get, _BATCH_INPUTS)):
+        if isinstance(value, Tensor) and value.dim():
+            return value.shape[0]
+    return None
+
+
+def read_mix(adapter_names: object, known: Collection[str], rows: int | None) -> Mix:
+    if isinstance(adapter_names, str) or not isinstance(adapter_names, Sequence):
+        raise TypeError(f"adapter_names: expected a list with an item for each row, got {adapter_names!r}")
+    if not adapter_names or rows not in (None, len(adapter_names)):
+        raise ValueError(
+            f"adapter_names: expected its length to be the batch size ({rows}), got {len(adapter_names)}"
+        )
+    mix = [_read_row(item) for item in adapter_names]
+    if unknown := {name for row in mix for name, _ in row if name not in known}:
+        raise ValueError(
+            f"adapter_names: no adapter is named {', '.join(sorted(map(repr, unknown)))}; "
+            f"expected {NO_ADAPTER!r} or one of {list(known)}"
+        )
+    return mix
+
+
+def _read_row(item: object) -> Row:
+    if isinstance(item, str):
+        return () if item == NO_ADAPTER else ((item, 1.0),)
+    if not isinstance(item, Mapping):
+        raise TypeError(f"adapter_names: expected a name or a dict of names and weights, got {item!r}")
+    for name, weight in item.items():
+        if not isinstance(weight, numbers.Real) or not math.isfinite(weight):
+            raise ValueError(f"adapter_names: expected a finite number as {name!r}'s weight, got {weight!r}")
+    return tuple((name, float(weight)) for name, weight in item.items() if name != NO_ADAPTER)
+
+
+def columns(mix: Mix) -> list[tuple[list[str], list[float]]]:
+    """The names and weights of each row's first adapter, then of each row's second, and so on."""
+    padded = (
+        [row[i] if i < len(row) else (NO_ADAPTER, 1.0) for row in mix] for i in range(max(1, *map(len, mix)))
+    )
+    return [([name for name, _ in column], [weight for _, weight in column]) for column in padded]
+
+
+def is_weighted(mix: Mix) -> bool:
+    return any(weight != 1 for row in mix for _, weight in row)

@@ -1,0 +1,119 @@
+"""From a call's mix to its routing: all the host's work that comes before the compiled code."""
+
+import contextlib
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lora_fused_patterns.torch_internals import mark_static
+
+from . import peft_internals
+from .inventory import Inventory, bookkeeping
+from .mix import Mix, columns, is_weighted
+from .routing import ForPeft, Operands, Routing
+
+
+def plan(inventory: Inventory, mix: Mix | None, needs_grad: bool, outside_graph: bool) -> Routing:
+    """None stands for the active adapters."""
+    if inventory.was_rebound(_names_in_use(inventory, mix)):
+        inventory.refresh()
+    if mix is not None and inventory.mix_refusal:
+        raise ValueError(f"adapter_names: {inventory.mix_refusal}")
+    names = _names_in_use(inventory, mix)
+    adapters = [inventory.adapters[name] for name in names]
+    rows = [tuple((name, 1.0) for name in inventory.active)] if mix is None else mix
+    slot_of = {} if inventory.disabled else inventory.slot_of
+    parts = columns(rows)
+
+    slots = [[slot_of.get(name, -1) for name in column] for column, _ in parts]
+    routing = Routing(tuple(_upload(column, torch.int64, inventory.device) for column in slots), None)
+    if is_weighted(rows):
+        routing.weights = tuple(_upload(weights, torch.float32, inventory.device) for _, weights in parts)
+    if mix is not None:
+        routing.for_peft = ForPeft(mix, outside_graph)
+        for path, wrapper in inventory.wrappers.items():
+            routing.for_wrappers[wrapper._lora_fused] = ForPeft(
+                _for_wrapper(wrapper, path, mix), outside_graph
+            )
+
+    trains = needs_grad and any(weight.requires_grad for each in adapters for weight in each.weights())
+    drops_out = any(adapter.drops_out() for adapter in adapters)
+    if needs_grad or drops_out:
+        used = {name: slot_of[name] for name in names if name in slot_of}
+        for layer in inventory.banked:
+            routing.own[layer._lora_fused] = _own_operands(layer, used, trains, drops_out)
+    if trains:
+        inventory.note_addresses(names)
+    for place, parameter in (pair for adapter in adapters for pair in adapter.copies):
+        place.copy_(parameter.detach())
+    return routing
+
+
+def _names_in_use(inventory: Inventory, mix: Mix | None) -> Collection[str]:
+    if inventory.disabled:
+        return ()
+    return inventory.active if mix is None else {name for row in mix for name, _ in row}
+
+
+def _upload(values: list[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """From pinned memory, so that the host does not wait for the step before."""
+    pinned = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+    return pinned.to(device, non_blocking=True)
+
+
+def _for_wrapper(wrapper: Any, path: str, mix: Mix) -> Mix:
+    """An adapter that saved no copy of the module uses the original."""
+    owners = set(peft_internals.adapters_of(wrapper))
+    own = [tuple(part for part in row if part[0] in owners) for row in mix]
+    if is_weighted(own) or max(map(len, own)) > 1:
+        raise ValueError(
+            f"adapter_names: adapters that replace {path} cannot be weighted or combined in one row"
+        )
+    return own
+
+
+def _own_operands(layer: Any, used: dict[str, int], trains: bool, drops_out: bool) -> Operands:
+    """The tables are copies, since a later call may change them before this one's backward pass."""
+    state = layer._lora_fused
+    operands: Operands = state.usual._replace(scales=_copy(state.usual.scales))
+    if drops_out:
+        rates = [0.0] * len(operands.scales)
+        for name, dropout in layer.lora_dropout.items():
+            if name in used and dropout.training:
+                rates[used[name]] = getattr(dropout, "p", 0.0)
+        with bookkeeping():
+            operands = operands._replace(dropout_rates=_copy(state.table("rates", rates, operands.a)))
+    if trains:
+        operands = operands._replace(
+            **{role: bank.linked(used.values()) for role, bank in state.banks.items()}
+        )
+    return operands
+
+
+def _copy(table: Tensor) -> Tensor:
+    return mark_static(table.clone(), address=False)
+
+
+@contextlib.contextmanager
+def in_force(inventory: Inventory, routing: Routing) -> Iterator[None]:
+    """The caller holds the model's lock, so the layers' own state can carry the routing too."""
+    board = inventory.board
+    outer = board.current()
+    _switch(outer, routing)
+    board.thread.routing = routing
+    try:
+        yield
+    finally:
+        board.thread.routing = outer
+        _switch(routing, outer)
+
+
+def _switch(old: Routing | None, new: Routing | None) -> None:
+    for state in (*old.own, *old.for_wrappers) if old else ():
+        state.operands, state.for_peft = state.usual, None
+    for state, operands in new.own.items() if new else ():
+        state.operands = operands
+    for state, for_peft in new.for_wrappers.items() if new else ():
+        state.for_peft = for_peft

@@ -1,0 +1,85 @@
+"""The routing of one call, and how a layer finds it: by its thread, or from the backward pass."""
+
+import threading
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from lora_fused_patterns import torch_internals
+
+from .mix import Mix
+
+
+class Operands(NamedTuple):
+    """What a layer computes with. Each has a leading slot axis."""
+
+    a: Tensor
+    b: Tensor
+    bias: Tensor | None
+    scales: Tensor
+    dropout_rates: Tensor | None = None
+
+
+class ForPeft(NamedTuple):
+    """The mix as a layer without banks takes it."""
+
+    mix: Mix
+    outside_graph: bool  # tracing it would compile the whole model again for each mix
+
+
+@dataclass(eq=False)
+class Routing:
+    """With one row, it holds for the whole batch."""
+
+    slots: tuple[Tensor, ...]  # each row's first adapter, then its second, ...; -1 is none
+    weights: tuple[Tensor, ...] | None
+    # For the layers that differ from their usual operands in this call.
+    own: dict[Any, Operands] = field(default_factory=dict)
+    for_peft: ForPeft | None = None  # None: the active adapters
+    for_wrappers: dict[Any, ForPeft] = field(default_factory=dict)
+    layer_kwargs: dict[str, Any] = field(default_factory=dict)
+    outdated: bool = False  # the model's own forward has changed an adapter's scale or state
+
+
+class Switchboard:
+    """What a model's layers share."""
+
+    def __init__(self) -> None:
+        self.thread = threading.local()
+        self.stale = True
+        self.has_trained = False
+        self._awaiting_backward: weakref.WeakSet[Routing] = weakref.WeakSet()
+
+    def current(self) -> Routing | None:
+        return getattr(self.thread, "routing", None)
+
+    def changed(self) -> None:
+        self.stale = True
+        if (routing := self.current()) is not None:
+            routing.outdated = True
+
+    def attach(self, routing: Routing, outputs: Iterable[Any], first_node: int) -> None:
+        """Leave the routing on the call's autograd nodes, for whichever of them recomputes a checkpoint."""
+        waiting: list[Any] = [output.grad_fn for output in outputs if isinstance(output, Tensor)]
+        while waiting:
+            node = waiting.pop()
+            if node and torch_internals.was_made_since(node, first_node) and self not in node.metadata:
+                node.metadata[self] = routing
+                waiting += [source for source, _ in node.next_functions]
+        self.has_trained = True
+        if routing.for_peft:
+            self._awaiting_backward.add(routing)
+
+    @torch.compiler.disable
+    def being_recomputed(self) -> Routing | None:
+        node = torch_internals.running_autograd_node()
+        if node is not None and self not in node.metadata and self._awaiting_backward:
+            raise RuntimeError(
+                "lora_fused: cannot tell which call's adapter_names this checkpoint recomputes; "
+                "use non-reentrant checkpoints, and take the loss from the model's outputs"
+            )
+        return None if node is None else node.metadata.get(self)

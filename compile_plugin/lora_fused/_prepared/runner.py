@@ -1,0 +1,84 @@
+"""The compiled forms of one model's forward."""
+
+import enum
+import itertools
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from lora_fused_patterns import torch_internals
+
+from .._backend import backend
+from .._options import parse_options
+
+_CUDA_GRAPHS = "triton.cudagraphs"
+# Dynamo's 8 is soon spent on one row or many, one token or many, a mix or none, training or not.
+_MOST_GRAPHS = 64
+_serial = itertools.count()
+# All CUDA graphs of a process share one memory pool, so a replay may overwrite another model's outputs.
+_cuda_graph_lock = threading.RLock()
+
+
+class Purpose(enum.Enum):
+    """Each is compiled apart, so that a prompt's length does not make a decode step's shapes symbolic."""
+
+    FORWARD = "forward"
+    PROMPT = "prompt"
+    STEP = "step"
+
+
+class Runner:
+    def __init__(self, compile_args: Mapping[str, Any]) -> None:
+        self.compile_args = dict(compile_args)
+        self.fullgraph = bool(compile_args.get("fullgraph"))
+        self._settings = {"backend": "lora_fused", **compile_args}
+        self._compiled: dict[tuple[Purpose, bool], Callable[..., Any]] = {}
+        self._asks_for_graphs: bool | None = False
+        if self._settings["backend"] in ("lora_fused", "inductor"):
+            mode, options = self._settings.pop("mode", None), self._settings.pop("options", None) or {}
+            parsed = parse_options(mode, options)
+            unsaid = None if mode is None and "mode" not in options else False
+            lowers = parsed.lower in (None, "inductor")
+            self._asks_for_graphs = parsed.inductor.get(_CUDA_GRAPHS, unsaid) if lowers else False
+            self._settings["options"] = parsed.inductor
+        if self._settings["backend"] == "lora_fused":
+            self._settings |= {"backend": backend, "options": {"mode": mode, **options}}
+        self._compile(Purpose.FORWARD, graphs=False)  # bad arguments fail here, before the model changes
+
+    def _compile(self, purpose: Purpose, graphs: bool) -> Callable[..., Any]:
+        def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return self._plain_class.forward(self, *args, **kwargs)
+
+        # Dynamo keeps its traces, their limit and the shapes that it has seen on the code object.
+        run.__code__ = run.__code__.replace(co_name=f"{purpose.value}_{next(_serial)}")
+        settings = dict(self._settings)
+        if self._asks_for_graphs is not False:
+            settings["options"] = {**settings["options"], _CUDA_GRAPHS: graphs}
+        return torch.compile(run, **settings)
+
+    def uses_graphs(self, purpose: Purpose) -> bool:
+        """`generate`'s steps use CUDA graphs unless the mode or the options say otherwise."""
+        if purpose is Purpose.STEP:
+            return self._asks_for_graphs is not False
+        return purpose is Purpose.FORWARD and bool(self._asks_for_graphs)
+
+    def run(
+        self, purpose: Purpose, keep: Callable[[Any], Any] | None, core: nn.Module, args: Any, kwargs: Any
+    ) -> Any:
+        """With `keep` it runs under CUDA graphs, and `keep` copies the outputs out of their reach."""
+        key = purpose, keep is not None
+        if key not in self._compiled:
+            self._compiled[key] = self._compile(*key)
+        with torch_internals.dynamo_settings(
+            recompile_limit=_MOST_GRAPHS,
+            # Without it, transformers' checkpointed layers reach no graph.
+            skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+        ):
+            if keep is None:
+                return self._compiled[key](core, *args, **kwargs)
+            with _cuda_graph_lock:
+                torch_internals.share_cuda_graphs_with_this_thread()
+                return keep(self._compiled[key](core, *args, **kwargs))

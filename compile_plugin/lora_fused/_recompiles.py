@@ -1,0 +1,42 @@
+"""Telling the user, once, that a stock PEFT model is compiled again for each mix of adapters."""
+
+import contextlib
+import contextvars
+import warnings
+from collections.abc import Hashable, Iterator
+
+from lora_fused_patterns import torch_internals
+from lora_fused_patterns.driver import Outcome
+
+_expected = contextvars.ContextVar("expected", default=False)
+
+
+@contextlib.contextmanager
+def expected() -> Iterator[None]:
+    """Inside a prepared model the advice would be wrong, and the report has the reason."""
+    token = _expected.set(True)
+    try:
+        yield
+    finally:
+        _expected.reset(token)
+
+
+class MixWatch:
+    def __init__(self) -> None:
+        self._mixes: dict[int | None, set[Hashable]] = {}
+        self._has_warned = False
+
+    def see(self, outcome: Outcome) -> None:
+        if self._has_warned or _expected.get() or not outcome.fixed_routing:
+            return
+        if (
+            self._mixes.setdefault(torch_internals.traced_frame(), outcome.fixed_routing)
+            != outcome.fixed_routing
+        ):
+            self._has_warned = True
+            warnings.warn(
+                "lora_fused: PEFT bakes adapter_names into the graph, so each new mix compiles again, until "
+                "Dynamo gives up and runs eagerly. In place of torch.compile(model), write "
+                "`model = lora_fused.compile(model)`.",
+                stacklevel=2,
+            )

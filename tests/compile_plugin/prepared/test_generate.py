@@ -1,0 +1,119 @@
+"""`generate` gives plain PEFT's tokens, from compiled steps."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+
+import lora_fused
+from peft_models import MIX, adapted, llama, twins
+from support import DEVICE, QUICK, no_compile, randint
+
+# On a GPU, Inductor and its CUDA graphs are the point.
+SETTINGS = {"options": {"strict": True} if DEVICE == "cuda" else QUICK}
+
+
+def padded(length=6, rows=5):
+    mask = torch.ones(rows, length, dtype=torch.long, device=DEVICE)
+    mask[0, :2] = 0
+    return {"input_ids": randint(2, 131, rows, length) * mask, "attention_mask": mask, "max_new_tokens": 6}
+
+
+def assert_same_tokens(fast, plain, batch, repeats=1, **settings):
+    torch.manual_seed(1)
+    got = fast.generate(**batch, **settings)
+    if repeats > 1:  # PEFT repeats the names only for beams
+        settings["adapter_names"] = [name for name in settings["adapter_names"] for _ in range(repeats)]
+    torch.manual_seed(1)
+    assert torch.equal(got, plain.generate(**batch, **settings))
+
+
+def recordings():
+    if DEVICE != "cuda":
+        return 0
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    return next(copy.copy(torch._inductor.cudagraph_trees.get_manager(0, False).graph_counter))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"num_beams": 2}, {"do_sample": True, "num_return_sequences": 2, "repeats": 2}],
+    ids=["greedy", "beams", "sampled"],
+)
+def test_a_new_mix_compiles_and_records_nothing(settings):
+    fast, plain = twins(llama((4, 8, 3)), fullgraph=True, **SETTINGS)
+    with lora_fused.capture() as report:
+        assert_same_tokens(fast, plain, padded(), adapter_names=MIX, **settings)
+    assert (len(report.graphs), report.counts["lora"]) == (2, 14)  # the prompt and a step
+    assert recordings() == (DEVICE == "cuda")
+    with no_compile():
+        for names in (MIX[::-1], sorted(MIX)):
+            assert_same_tokens(fast, plain, padded(), adapter_names=names, **settings)
+    assert recordings() == (DEVICE == "cuda")
+
+
+def test_varying_prompts_take_a_few_graphs_on_any_thread():
+    fast, plain = twins(llama((4, 8, 3)), **SETTINGS)
+    with lora_fused.capture() as report, ThreadPoolExecutor(1) as pool:
+        for length, rows in [(6, 5), (70, 3), (9, 4), (150, 2), (12, 5)]:
+            pool.submit(
+                assert_same_tokens, fast, plain, padded(length, rows), adapter_names=MIX[:rows]
+            ).result()
+    assert len(report.graphs) <= 4
+
+
+def test_a_returned_cache_is_the_callers_to_keep():
+    fast, plain = twins(llama((4, 8, 3)), **SETTINGS)
+    batch = {**padded(), "adapter_names": MIX}
+    with torch.inference_mode():
+        first = fast.generate(**batch, return_dict_in_generate=True)
+    fast.generate(**padded(), adapter_names=MIX[::-1])
+    batch |= {
+        "input_ids": first.sequences.clone(),
+        "attention_mask": torch.nn.functional.pad(batch["attention_mask"], (0, 6), value=1),
+    }
+    got = fast.generate(**batch, past_key_values=first.past_key_values)
+    assert torch.equal(got, plain.generate(**batch))
+
+
+def test_transformers_own_compile_config():
+    plain = llama((4, 8, 3))
+    fast = lora_fused.prepare(copy.deepcopy(plain))
+    config = transformers.CompileConfig(backend="lora_fused")
+    config._compile_all_devices = True
+    settings = {"cache_implementation": "static", "compile_config": config}
+    with lora_fused.capture() as report:
+        for routing in ({}, {"adapter_names": MIX}, {"adapter_names": MIX[::-1]}):
+            batch = {**padded(), **routing}
+            assert torch.equal(fast.generate(**batch, **settings), plain.generate(**batch))
+    assert (len(report.graphs), report.counts["lora"]) == (2, 14)
+
+
+def test_switching_adapters_between_steps():
+    fast, plain = twins(llama((4, 8, 3)), **SETTINGS)
+    batch, tokens = padded(), []
+    for model in (fast, plain):
+
+        def switch(ids, scores, model=model):
+            model.set_adapter(f"a{ids.shape[1] % 3}")
+            return scores
+
+        tokens.append(model.generate(**batch, logits_processor=[switch]))
+    assert torch.equal(*tokens)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_encoder_decoder(beams):
+    config = transformers.T5Config(
+        vocab_size=131, d_model=32, d_kv=8, d_ff=48, num_layers=1, num_heads=4, decoder_start_token_id=0,
+        eos_token_id=None, initializer_factor=2.0,
+    )  # fmt: skip
+    model = adapted(transformers.T5ForConditionalGeneration(config), (4, 8, 3), task_type="SEQ_2_SEQ_LM")
+    fast, plain = twins(model, **SETTINGS)
+    with lora_fused.capture() as report:
+        assert_same_tokens(fast, plain, padded(), adapter_names=MIX, num_beams=beams)
+    assert report.counts["lora"] >= 8
+    with no_compile():
+        assert_same_tokens(fast, plain, padded(), adapter_names=MIX[::-1], num_beams=beams)

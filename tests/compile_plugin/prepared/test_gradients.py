@@ -1,0 +1,102 @@
+"""Each of PEFT's parameters gets the gradient that plain PEFT gives it."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import lora_fused
+from peft_models import llama, prompt, twins
+from support import assert_close
+
+
+def loss(model, tokens, **routing):
+    return model(input_ids=tokens, use_cache=False, **routing).logits.sin().sum()
+
+
+def train_all(model):
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("lora_" in name)
+    return model.train()
+
+
+def gradients(model):
+    return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+def plain_gradients(plain, *calls):
+    """Row by row, since PEFT trains on no mix."""
+    for tokens, names in calls:
+        for row, name in zip(tokens, names, strict=True):
+            plain.set_adapter(name)
+            loss(plain, row[None]).backward()
+    return gradients(plain)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_optimiser_steps_follow_plain_peft(compiled):
+    plain = llama((4, 8)).train()
+    fast = twins(plain)[0] if compiled else lora_fused.prepare(copy.deepcopy(plain))
+    tokens = prompt()["input_ids"]
+    with lora_fused.capture() as report:
+        for model in (fast, plain):
+            optimiser = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9, fused=True)
+            for _ in range(3):
+                optimiser.zero_grad()
+                loss(model, tokens).backward()
+                optimiser.step()
+    assert report.counts["lora"] == 7 * compiled
+    assert_close(gradients(fast), gradients(plain), 1e-3)
+    assert gradients(fast).keys() == gradients(plain).keys()
+    with torch.no_grad():
+        assert_close(loss(fast.eval(), tokens), loss(plain.eval(), tokens), 1e-3)
+
+
+@pytest.mark.parametrize("how", ["compiled", "eager", "reentrant", "by hand"])
+def test_a_checkpoint_recomputes_with_its_own_calls_mix(how):
+    plain = llama((4, 8, 3)).train()
+    fast = twins(plain)[0] if how == "compiled" else lora_fused.prepare(copy.deepcopy(plain))
+    if how == "by hand":
+        mlp = fast.get_base_model().model.layers[0].mlp
+        mlp.forward = functools.partial(checkpoint, mlp.forward, use_reentrant=False)
+    else:
+        fast.gradient_checkpointing_enable({"use_reentrant": how == "reentrant"})
+        fast.enable_input_require_grads()
+    train_all(fast)
+    calls = [(prompt(3)["input_ids"], names) for names in (["a0", "a1", "a0"], ["a1", "a1", "a0"])]
+    with lora_fused.capture() as report:
+        losses = [loss(fast, tokens, adapter_names=names) for tokens, names in calls]
+    assert report.counts["lora"] == (7 if how == "compiled" else 0)
+    with torch.no_grad(), fast.disable_adapter():
+        loss(fast, calls[0][0])
+    train_all(fast)
+    sum(losses).backward()
+    want = plain_gradients(plain, *calls)
+    assert gradients(fast).keys() == want.keys()  # a2 was never named
+    assert_close(gradients(fast), want)
+
+
+def test_dropout_keeps_each_adapters_rate():
+    plain = llama((4, 4), target_modules=["lm_head"], lora_dropout=0.5)
+    plain.get_base_model().lm_head.lora_dropout["a1"].p = 0.1
+    fast, _ = twins(plain)
+    tokens = prompt(1, 1)["input_ids"].expand(4000, 1).contiguous()
+    with torch.no_grad(), lora_fused.capture() as report:
+        got = train_all(fast)(input_ids=tokens, adapter_names=["a0", "a1"] * 2000).logits[:, 0]
+        for i, name in enumerate(("a0", "a1")):
+            plain.set_adapter(name)
+            want = plain.train()(input_ids=tokens).logits[:, 0]
+            assert (got[i::2].mean(0) - want.mean(0)).norm() < 0.1 * want.std(0).norm()
+            assert got[i::2].std(0).norm().item() == pytest.approx(want.std(0).norm().item(), rel=0.06)
+    assert report.counts["lora"] == 1
+
+
+def test_a_write_between_forward_and_backward_is_an_error():
+    fast = lora_fused.prepare(llama().train())
+    value = loss(fast, prompt()["input_ids"])
+    with torch.no_grad():
+        next(p for p in fast.parameters() if p.requires_grad).mul_(2)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        value.backward()
