@@ -10,7 +10,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from . import layer, model, peers, results
+from . import generate, layer, model, peers, results
 from .workers import measure
 
 SECTIONS = {
@@ -18,8 +18,13 @@ SECTIONS = {
     "prefill": lambda tuned: model.jobs(model.PREFILL, tuned),
     "layer": lambda tuned: layer.jobs(layer.WORKLOADS, tuned),
     "sweep": lambda tuned: layer.jobs(layer.SWEEP, tuned),
+    "prepared": lambda tuned: model.jobs(model.PREPARED, tuned),
+    "generate": lambda tuned: generate.jobs(),
+    "whole": lambda tuned: model.jobs(model.WHOLE, tuned),
     "cpu": lambda tuned: model.jobs(model.CPU, tuned=False),
+    "cpu-prepared": lambda tuned: model.jobs(model.PREPARED_CPU, tuned=False),
 }
+ON_CPU = {"cpu", "cpu-prepared"}
 
 
 def _machine(on_gpu: bool) -> dict[str, str]:
@@ -31,7 +36,7 @@ def _machine(on_gpu: bool) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all for the GPU, or cpu)"
+        "sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all for this machine)"
     )
     parser.add_argument(
         "--no-tuned", action="store_true", help="leave out tuned Inductor, which is slow to compile"
@@ -40,23 +45,23 @@ def main() -> None:
         "--out", type=Path, default=Path("benchmark-results"), help="for the JSON file and chart"
     )
     parser.add_argument(
-        "--at-once", action="store_true", help="warm all sections up together; takes 130 GB on the GPU"
+        "--at-once", action="store_true", help="warm all sections up together, if the GPU has the memory"
     )
     parser.add_argument(
         "--patience", type=float, default=3600, help="seconds to wait for a variant to compile"
     )
     arguments = parser.parse_args()
     has_gpu = torch.cuda.is_available()
-    sections = arguments.sections or [name for name in SECTIONS if (name != "cpu") == has_gpu]
+    sections = arguments.sections or [name for name in SECTIONS if (name not in ON_CPU) == has_gpu]
     for section in sections:
         if section not in SECTIONS:
             parser.error(f"unknown section {section!r}: expected any of {', '.join(SECTIONS)}")
-        if section != "cpu" and not has_gpu:
+        if section not in ON_CPU and not has_gpu:
             parser.error(f"section {section!r} needs a GPU")
 
     console, machine = (
-        Console(width=None if sys.stdout.isatty() else 150, markup=False),
-        _machine(sections != ["cpu"]),
+        Console(width=None if sys.stdout.isatty() else 170, markup=False),
+        _machine(not ON_CPU.issuperset(sections)),
     )
     measurements, notes, failed = [], [], False
     if {"layer", "sweep"} & set(sections) and not peers.vllm_is_available():

@@ -153,7 +153,7 @@ def _prepare(rows: int, row_length: int, adapters: int, tuned: bool) -> list[Var
         steps |= _vllm_steps(groups, ids.repeat_interleave(row_length), adapters)
 
     tokens = f"{rows} x {row_length}" if row_length > 1 else rows
-    workload, want = f"Layer, tokens {tokens}, adapters {adapters}", in_float32(groups[0], ids)
+    workload, want = f"layer, tokens {tokens}, adapters {adapters}", in_float32(groups[0], ids)
     variants, pool = [], torch.cuda.graph_pool_handle()
     for name, step in steps.items():
         facts = {"error": relative_error(step()[0].view_as(want), want)}

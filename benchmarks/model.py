@@ -1,114 +1,87 @@
-"""Whole models with stock PEFT adapters, beside the same model with no adapter."""
+"""One step of a whole model with adapters, beside the same model with none."""
 
-import copy
 import functools
+import itertools
 import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, StaticCache
+from transformers import StaticCache
 
-from lora_fused._demo import add_random_adapters, relative_error
+import lora_fused
+from lora_fused._demo import relative_error, sharing_weights
 
 from .results import BASE, OURS
 from .timing import Step, device_ms, wall_ms
 from .workers import Job, Variant
+from .workloads import Workload, random_models
 
-INDUCTOR = "Inductor"
+INDUCTOR, TUNED_INDUCTOR, EAGER = "Inductor", "Inductor, tuned", "stock PEFT, eager"
 CACHE_LENGTH = 256
-SHAPES = {
-    "cuda": {  # a quarter of Llama-3-8B
-        "num_hidden_layers": 8, "hidden_size": 4096, "intermediate_size": 14336,
-        "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 32064,
-    },
-    "cpu": {  # SmolLM2-135M
-        "num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536,
-        "num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152, "tie_word_embeddings": True,
-    },
-}  # fmt: skip
 
 
-class Workload(NamedTuple):
-    rows: int
-    row_length: int  # 1 is decode
-    adapters: int
-    device: str = "cuda"
-    tuned: bool = False
-
-    def __str__(self) -> str:
-        kind = (
-            f"Decode, rows {self.rows}"
-            if self.row_length == 1
-            else f"Prefill, {self.rows} x {self.row_length}"
-        )
-        return f"{'CPU: ' * (self.device == 'cpu')}{kind}, adapters {self.adapters}{', tuned' * self.tuned}"
-
-    def options(self) -> dict[str, bool]:
-        """What "reduce-overhead" sets for decode, and what "max-autotune" adds that matters."""
-        cuda_graphs = self.device == "cuda" and self.row_length == 1
-        return {"triton.cudagraphs": cuda_graphs, "coordinate_descent_tuning": self.tuned}
+def _settings(workload: Workload, name: str) -> dict[str, Any]:
+    options = workload._replace(tuned=workload.tuned or name == TUNED_INDUCTOR).options()
+    return {"backend": OURS if name == OURS else "inductor", "options": options}
 
 
-def random_models(workload: Workload) -> tuple[Any, Any]:
-    """The base model, and a PEFT model on the same weights."""
-    torch.manual_seed(0)
-    dtype = torch.bfloat16 if workload.device == "cuda" else torch.float32
-    with torch.device(workload.device):
-        base = AutoModelForCausalLM.from_config(LlamaConfig(**SHAPES[workload.device]), dtype=dtype).eval()
-        twin = copy.deepcopy(base, {id(parameter): parameter for parameter in base.parameters()})
-        ranks = {f"task{i}": 16 for i in range(workload.adapters)}
-        return base, add_random_adapters(twin, ranks, lora_alpha=32, task_type="CAUSAL_LM")
+def _compiled(workload: Workload, name: str, model: Any) -> Any:
+    if name == EAGER:
+        return model
+    if workload.prepared and name != BASE:
+        return lora_fused.compile(sharing_weights(model), **_settings(workload, name))
+    return torch.compile(model, **_settings(workload, name))
+
+
+def _seconds(step: Callable[[], torch.Tensor]) -> float:
+    start = time.perf_counter()
+    step().sum().item()
+    return time.perf_counter() - start
 
 
 def _variants(workload: Workload, name: str, model: Any, is_cold: bool) -> list[Variant]:
     rows, length, device = workload.rows, workload.row_length, workload.device
-    inputs: dict[str, Any] = {
-        "input_ids": torch.randint(1000, (rows, length), device=device),
-        "use_cache": False,
-    }
+    inputs: dict[str, Any] = {"input_ids": torch.randint(1000, (rows, length), device=device)}
     cache = StaticCache(model.config, max_cache_len=CACHE_LENGTH)
-    if length == 1:
-        inputs |= {"past_key_values": cache, "use_cache": True}
+    inputs |= {"past_key_values": cache, "use_cache": True} if length == 1 else {"use_cache": False}
+    routings: list[dict[str, Any]] = [{}]
     if name != BASE and workload.adapters > 1:
-        inputs["adapter_names"] = [f"task{row % workload.adapters}" for row in range(rows)]
+        routings = [{"adapter_names": workload.mix(workload.prepared)} for _ in range(64)]
     inner_inputs: dict[str, Any] = {}
     with model.base_model.register_forward_pre_hook(
         lambda _, args, kwargs: inner_inputs.update(kwargs), with_kwargs=True
     ):
-        want = model(**inputs).logits[:, -1].clone()
-    settings = {"backend": OURS if name == OURS else "inductor", "options": workload.options()}
-    fast = torch.compile(model, **settings)
+        want = model(**inputs, **routings[-1]).logits[:, -1].clone()
+    fast, turns = _compiled(workload, name, model), itertools.cycle(routings)
 
-    def step() -> torch.Tensor:
-        return fast(**inputs).logits
-
-    def first_step() -> torch.Tensor:
+    def first_step(routing: dict[str, Any] = routings[0]) -> torch.Tensor:
         cache.reset()
-        return step()[:, -1].clone()
+        return fast(**inputs, **routing).logits[:, -1].clone()
 
-    start = time.perf_counter()
-    first_step().sum().item()
-    facts = {"cold_compile_s": time.perf_counter() - start} if is_cold else {}
-    for _ in range(3):  # the last is a CUDA graph's replay
-        facts["error"] = relative_error(first_step(), want)
-    if not facts["error"] < (5e-2 if device == "cuda" else 1e-4):
+    facts = {"cold_compile_s": _seconds(first_step)}
+    if not is_cold or name == EAGER:
+        facts.clear()
+    elif workload.whole:
+        torch.compiler.reset()  # the caches on disk stay
+        facts["warm_compile_s"] = _seconds(first_step)
+    first_step()  # records the CUDA graph, which the checked step then replays with another mix
+    facts["error"] = relative_error(first_step(routings[-1]), want)
+    if not facts["error"] < workload.tolerance():
         raise AssertionError(f"{workload}: {name} is wrong: {facts}")
 
-    on_graphs = workload.options()["triton.cudagraphs"]
-
-    def sample(step: Step = step) -> dict[str, float]:
+    def sample(step: Step = lambda: fast(**inputs, **next(turns))) -> dict[str, float]:
         cache.reset()
-        ms = wall_ms(step, 25 if on_graphs else 3, device)
-        return {"ms": ms, "device_ms": device_ms(step, 5, ms)} if on_graphs else {"ms": ms}
+        ms = wall_ms(step, 25 if workload.on_graphs else 3, device)
+        return {"ms": ms, "device_ms": device_ms(step, 5, ms)} if workload.on_graphs else {"ms": ms}
 
     variants = [Variant(str(workload), name, sample, facts)]
-    if "adapter_names" in inputs and on_graphs:
+    if routings[0] and workload.on_graphs and not workload.prepared:
         # PEFT walks the whole model to set a mix up: on each plain call, but once for all of `generate`.
-        inner = torch.compile(model.base_model, **settings)
+        inner = torch.compile(model.base_model, **_settings(workload, name))
 
         def sample_with_mix_held() -> dict[str, float]:
-            with model._enable_peft_forward_hooks(adapter_names=inputs["adapter_names"]):
+            with model._enable_peft_forward_hooks(**routings[0]):
                 return sample(lambda: inner(**inner_inputs))
 
         sample_with_mix_held()
@@ -117,23 +90,40 @@ def _variants(workload: Workload, name: str, model: Any, is_cold: bool) -> list[
 
 
 def _prepare(workload: Workload, names: Sequence[str]) -> list[Variant]:
-    if workload.device == "cpu":
-        torch.set_num_threads(1)
     base, adapted = random_models(workload)
     models = {name: base if name == BASE else adapted for name in names}
     return [v for name, model in models.items() for v in _variants(workload, name, model, name == names[0])]
 
 
-def jobs(workloads: Sequence[Workload], tuned: bool) -> list[Job]:
-    """A process holds a model, so the tuned variants share one unless Inductor has a slow mix to compile."""
-    out: list[Job] = []
-    for workload in [*workloads, *(each._replace(tuned=True) for each in workloads if tuned)]:
+def _processes(workload: Workload, tuned: bool) -> list[tuple[str, ...]]:
+    """A process holds a model, so variants share one unless their compile is timed or slow."""
+    if not workload.prepared:
         apart = not workload.tuned or workload.adapters > 1
-        for names in [(OURS, BASE), (INDUCTOR,)] if apart else [(OURS, BASE, INDUCTOR)]:
-            out.append(functools.partial(_prepare, workload, names))
-    return out
+        return [(OURS, BASE), (INDUCTOR,)] if apart else [(OURS, BASE, INDUCTOR)]
+    if workload.whole:
+        return [(OURS,), (BASE,)]
+    if workload.device == "cpu":
+        return [(OURS, BASE, EAGER)]
+    return [(OURS, BASE, *[TUNED_INDUCTOR] * (tuned and not workload.unused_adapters))]
+
+
+def jobs(workloads: Sequence[Workload], tuned: bool) -> list[Job]:
+    again = [each._replace(tuned=True) for each in workloads if tuned and not each.prepared]
+    return [
+        functools.partial(_prepare, workload, names)
+        for workload in [*workloads, *again]
+        for names in _processes(workload, tuned)
+    ]
 
 
 DECODE = [Workload(1, 1, 1), Workload(32, 1, 1), Workload(32, 1, 8)]
 PREFILL = [Workload(8, 1024, 1)]
 CPU = [Workload(16, 1, 1, "cpu"), Workload(16, 1, 8, "cpu")]
+PREPARED = [
+    Workload(32, 1, 8, prepared=True, bf16_adapters=True),
+    Workload(32, 1, 8, prepared=True, bf16_adapters=True, unused_adapters=120),
+    Workload(32, 1, 8, prepared=True),
+    Workload(8, 1024, 8, prepared=True),
+]
+PREPARED_CPU = [Workload(16, 1, 8, "cpu", prepared=True)]
+WHOLE = [Workload(32, 1, 8, prepared=True, whole=True)]

@@ -14,7 +14,7 @@ BASE = "base"
 class Measurement:
     workload: str
     variant: str
-    figures: dict[str, float]  # "ms" always; "device_ms", "error" and "cold_compile_s" where they apply
+    figures: dict[str, float]  # "ms" always; "device_ms", "error" and the compile times where they apply
 
 
 def by_workload(measurements: list[Measurement]) -> dict[str, dict[str, dict[str, float]]]:
@@ -25,13 +25,13 @@ def by_workload(measurements: list[Measurement]) -> dict[str, dict[str, dict[str
 
 
 def table(measurements: list[Measurement]) -> Table:
-    out = Table("workload", "variant", "ms", "x base", "x ours", "GPU ms", "error", "cold compile, s")
+    out = Table("workload", "variant", "ms", "x base", "x ours", "GPU ms", "error", "cold compile, s", "warm")
     for workload, variants in by_workload(measurements).items():
         for row, (name, figures) in enumerate(sorted(variants.items(), key=lambda item: item[0] != BASE)):
             ratios = [
                 f"{figures['ms'] / variants[v]['ms']:.2f}" if v in variants else "" for v in (BASE, OURS)
             ]
-            formats = {"device_ms": ".3f", "error": ".1e", "cold_compile_s": ".0f"}
+            formats = {"device_ms": ".3f", "error": ".1e", "cold_compile_s": ".0f", "warm_compile_s": ".0f"}
             extras = [format(figures[key], form) if key in figures else "" for key, form in formats.items()]
             out.add_row("" if row else workload, name, f"{figures['ms']:.3f}", *ratios, *extras)
         out.add_section()

@@ -10,10 +10,11 @@ import torch
 Step = Callable[[], object]
 
 
-def wall_ms(step: Step, steps: int, device: str) -> float:
+def wall_ms(step: Step, steps: int, device: str, warm: bool = True) -> float:
     """What a user waits: the host's work and the device's, whichever is longer."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    step()
+    if warm:
+        step()
     wait()
     start = time.perf_counter()
     for _ in range(steps):

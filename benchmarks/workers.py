@@ -55,12 +55,17 @@ def _receive(worker: Connection) -> Any:
 
 def measure(jobs: Sequence[Job], progress: Progress, patience: float) -> tuple[list[Measurement], list[str]]:
     """The medians of the jobs that were ready within `patience` seconds, and the errors of the others."""
+    # glibc's moving thresholds cost one process page faults on each step and spare the next, by luck.
+    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**32))
     context = multiprocessing.get_context("spawn")
     processes: dict[Connection, Any] = {}
     names: dict[Connection, str] = {}
     for job in jobs:
         ours, theirs = context.Pipe()
-        processes[ours], names[ours] = context.Process(target=_serve, args=(job, theirs)), str(job.args)
+        processes[ours], names[ours] = (
+            context.Process(target=_serve, args=(job, theirs)),
+            ", ".join(map(str, job.args)),
+        )
         processes[ours].start()
         theirs.close()
     errors: list[str] = []

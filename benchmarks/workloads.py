@@ -1,0 +1,97 @@
+"""The models that are timed: their shapes, their adapters and their inputs."""
+
+import copy
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import nn
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from lora_fused._demo import add_random_adapters, sharing_weights
+
+SHAPES = {
+    "cuda": {  # a quarter of Llama-3-8B
+        "num_hidden_layers": 8, "hidden_size": 4096, "intermediate_size": 14336,
+        "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 32064,
+    },
+    "cpu": {  # SmolLM2-135M
+        "num_hidden_layers": 30, "hidden_size": 576, "intermediate_size": 1536,
+        "num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152, "tie_word_embeddings": True,
+    },
+}  # fmt: skip
+WHOLE_LLAMA = {"num_hidden_layers": 32, "vocab_size": 128256}
+
+
+class Workload(NamedTuple):
+    rows: int
+    row_length: int  # 1 is decode
+    adapters: int  # in use
+    device: str = "cuda"
+    tuned: bool = False
+    prepared: bool = False  # and then the mix changes on every step
+    bf16_adapters: bool = False
+    unused_adapters: int = 0
+    whole: bool = False
+
+    def __str__(self) -> str:
+        kind = f"decode, rows {self.rows}"
+        if self.row_length > 1:
+            kind = f"prefill, {self.rows} x {self.row_length}"
+        model = "CPU, " * (self.device == "cpu") + "Llama-3-8B, " * self.whole
+        adapters = f"adapters {self.adapters}" + f" of {self.loaded}" * bool(self.unused_adapters)
+        how = "prepared" if self.prepared else "stock"
+        return f"{model}{how} {kind}, {'bf16 ' * self.bf16_adapters}{adapters}{', tuned' * self.tuned}"
+
+    @property
+    def loaded(self) -> int:
+        return self.adapters + self.unused_adapters
+
+    @property
+    def on_graphs(self) -> bool:
+        return self.device == "cuda" and self.row_length == 1
+
+    def options(self) -> dict[str, bool]:
+        """What "reduce-overhead" sets for decode, and what "max-autotune" adds that matters."""
+        return {"triton.cudagraphs": self.on_graphs, "coordinate_descent_tuning": self.tuned}
+
+    def mix(self, shuffled: bool = False) -> list[str]:
+        """Each adapter in use has as many rows as the others."""
+        rows = torch.randperm(self.rows).tolist() if shuffled else range(self.rows)
+        return [f"task{row % self.adapters * (self.loaded // self.adapters)}" for row in rows]
+
+    def tolerance(self) -> float:
+        """Of the logits' relative error. Rounding to bf16 gives 2e-2 to 5e-2, and a wrong mix about 1."""
+        return 1e-4 if self.device == "cpu" else 0.15 if self.whole else 0.08
+
+
+def _add_like_the_first(model: Any, names: list[str]) -> None:
+    """More random adapters. `add_adapter` walks all those before it, which takes minutes for 128."""
+    first = model.active_adapter
+    model.peft_config.update({name: copy.copy(model.peft_config[first]) for name in names})
+    for layer in [module for module in model.modules() if isinstance(module, LoraLayer)]:
+        tables = [getattr(layer, key) for key in (*layer.adapter_layer_names, *layer.other_param_names)]
+        for table, name in itertools.product([table for table in tables if first in table], names):
+            table[name] = copy.deepcopy(table[first])
+            if isinstance(table[name], nn.Linear):
+                table[name].reset_parameters()
+
+
+def random_models(workload: Workload) -> tuple[Any, Any]:
+    """The base model, and a PEFT model on the same weights."""
+    torch.manual_seed(0)
+    if workload.device == "cpu":
+        torch.set_num_threads(1)
+    dtype = torch.bfloat16 if workload.device == "cuda" else torch.float32
+    config = LlamaConfig(**SHAPES[workload.device] | (WHOLE_LLAMA if workload.whole else {}))
+    with torch.device(workload.device):
+        base = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        adapted = add_random_adapters(
+            sharing_weights(base), {"task0": 16}, lora_alpha=32, task_type="CAUSAL_LM"
+        )
+    _add_like_the_first(adapted, [f"task{i}" for i in range(1, workload.loaded)])
+    for name, parameter in adapted.named_parameters():
+        if "lora_" in name and workload.bf16_adapters:
+            parameter.data = parameter.data.bfloat16()
+    return base, adapted
