@@ -29,6 +29,7 @@ class Adapter:
     """One adapter's parts across the linear layers, listed so that a call can check them quickly."""
 
     holders: list[dict[str, Any]] = field(default_factory=list)
+    seen: list[Tensor] = field(default_factory=list)
     addresses: list[int] | None = None
     dropouts: list[nn.Module] = field(default_factory=list)
     copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)
@@ -36,11 +37,22 @@ class Adapter:
     def weights(self) -> Iterator[Tensor]:
         return map(operator.itemgetter("weight"), self.holders)
 
-    def current_addresses(self) -> list[int] | None:
+    def note_addresses(self) -> None:
         try:
-            return list(map(Tensor.data_ptr, self.weights()))
+            self.seen = list(self.weights())
+            self.addresses = list(map(Tensor.data_ptr, self.seen))
         except (KeyError, RuntimeError):  # parametrised, or wrapped by torch.func
-            return None
+            self.addresses = None
+
+    def was_rebound(self, thoroughly: bool) -> bool:
+        """Reading every address costs a fifth of a decode step. The last two tell of a loop over them all."""
+        checked = slice(None if thoroughly else -2, None)
+        try:
+            if self.addresses is None or not all(map(operator.is_, self.weights(), self.seen)):
+                return True
+            return list(map(Tensor.data_ptr, self.seen[checked])) != self.addresses[checked]
+        except (KeyError, RuntimeError):
+            return True
 
     def drops_out(self) -> bool:
         return any(map(operator.attrgetter("training"), self.dropouts))
@@ -68,9 +80,10 @@ class Inventory:
         if self.board.stale or any(list(config) != names for config, names in self._configs):
             self.refresh()
 
-    def was_rebound(self, names: Collection[str]) -> bool:
-        adapters = map(self.adapters.__getitem__, names)
-        return any(a.addresses is None or a.addresses != a.current_addresses() for a in adapters)
+    def was_rebound(self, names: Collection[str], thoroughly: bool) -> bool:
+        if self.board.was_opened:
+            names, thoroughly, self.board.was_opened = self.adapters, True, False
+        return any(self.adapters[name].was_rebound(thoroughly) for name in names)
 
     def reserve(self, count: int | None, rank: int | None) -> None:
         """Room for so many adapters of such a rank. None keeps the room, or takes what is loaded."""
@@ -193,7 +206,7 @@ class Inventory:
         """After parameters of these adapters have moved into or out of their banks."""
         by_slot = {self.slot_of[name]: self.adapters[name] for name in names if name in self.slot_of}
         for name in names:
-            self.adapters[name].addresses = self.adapters[name].current_addresses()
+            self.adapters[name].note_addresses()
             self.adapters[name].copies = []
         banks = (bank for layer in self.banked for bank in layer._lora_fused.banks.values())
         for slot, place, parameter in (copy for bank in banks for copy in bank.copies()):

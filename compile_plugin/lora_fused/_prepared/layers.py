@@ -178,8 +178,13 @@ class _LinearLayer(_Layer):
             state.release()
         return self._plain_class._apply(self, convert, *args, **kwargs)
 
+    def _load_from_state_dict(self: Any, *args: Any, **kwargs: Any) -> None:
+        self._lora_fused.board.was_opened = True
+        self._plain_class._load_from_state_dict(self, *args, **kwargs)
+
     def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
         """A `lora_B` below the bank's rank has gaps, which safetensors refuses and `torch.save` writes."""
+        self._lora_fused.board.was_opened = True
         entries = self._plain_class.state_dict(self, *args, **kwargs)
         for name, part in self.lora_B.items():
             key = f"{kwargs.get('prefix', '')}lora_B.{name}.weight"

@@ -17,7 +17,7 @@ from .routing import ForPeft, Operands, Routing
 
 def plan(inventory: Inventory, mix: Mix | None, needs_grad: bool, outside_graph: bool) -> Routing:
     """None stands for the active adapters."""
-    if inventory.was_rebound(_names_in_use(inventory, mix)):
+    if inventory.was_rebound(_names_in_use(inventory, mix), thoroughly=needs_grad):
         inventory.refresh()
     if mix is not None and inventory.mix_refusal:
         raise ValueError(f"adapter_names: {inventory.mix_refusal}")

@@ -51,6 +51,7 @@ class Switchboard:
     def __init__(self) -> None:
         self.thread = threading.local()
         self.stale = True
+        self.was_opened = False  # by a state dict; PEFT's hot swap takes one, and then rebinds weights
         self.has_trained = False
         self._awaiting_backward: weakref.WeakSet[Routing] = weakref.WeakSet()
 

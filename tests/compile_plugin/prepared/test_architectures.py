@@ -29,7 +29,7 @@ def tokens():
 
 
 def speech():
-    return {"input_features": randn(5, 8, 12), "decoder_input_ids": randint(3, 131, 5, 3)}
+    return {"input_features": randn(5, 8, 12), "decoder_input_ids": randint(3, 131, 5, 3), "use_cache": False}
 
 
 MODELS = {

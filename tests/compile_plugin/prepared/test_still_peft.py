@@ -11,6 +11,7 @@ import pytest
 import safetensors.torch
 import torch
 from peft import PeftModel, get_peft_model_state_dict
+from peft.utils.hotswap import hotswap_adapter_from_state_dict
 
 import lora_fused
 from peft_models import MIX, assert_same_logits, llama, prompt, saved_adapter, twins
@@ -96,8 +97,21 @@ def test_writes_are_seen_by_the_next_call():
         ):
             write(fast), write(plain)
             assert_same_logits(fast, plain, adapter_names=MIX)
+        for model in (fast, plain):
+            weight = adapter_weights(model)[0]
+            weight.data = weight.data * 5
         lora_fused.prepare(fast)
         assert_same_logits(fast, plain, adapter_names=MIX)
+
+
+def test_a_hot_swap_that_changes_one_layer_and_no_scale():
+    fast, plain = prepared()
+    state = {key: value.clone() for key, value in plain.state_dict().items() if ".a0." in key}
+    assert_same_logits(fast, plain)
+    for model in (fast, plain):
+        first = {key: value * 5 for key, value in list(state.items())[:2]}
+        hotswap_adapter_from_state_dict(model, first, "a0", model.peft_config["a0"])
+    assert_same_logits(fast, plain)
 
 
 def llama_like(state):
