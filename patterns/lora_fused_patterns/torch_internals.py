@@ -137,10 +137,10 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
     return _pytree.tree_map(fn, tree)
 
 
-def mark_static(tensor: torch.Tensor, address: bool = True) -> torch.Tensor:
-    """Its sizes never become symbolic. With `address`, CUDA graphs read it where it lies."""
+def mark_static(tensor: torch.Tensor) -> torch.Tensor:
+    """Its sizes never become symbolic, and CUDA graphs read it where it lies."""
     torch._dynamo.mark_static(tensor)
-    return mark_static_address(tensor) if address else tensor
+    return mark_static_address(tensor)
 
 
 def mark_static_address(tensor: torch.Tensor) -> torch.Tensor:

@@ -102,7 +102,7 @@ class Dispatcher:
             may_break = self.runner is not None and not self.runner.fullgraph and not call.tracer
             call.routings[repeats] = planner.plan(inventory, mix, needs_grad, may_break)
             call.routings[repeats].layer_kwargs = call.layer_kwargs
-        with planner.in_force(inventory, call.routings[repeats]):
+        with planner.in_force(call.routings[repeats]):
             yield call.routings[repeats]
 
     def _forward(self, call: Call, tracer: Any, args: Any, kwargs: dict[str, Any]) -> Any:

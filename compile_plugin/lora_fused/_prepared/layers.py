@@ -25,17 +25,24 @@ class LayerState:
         self.operands: Operands | None = None
         self.for_peft: ForPeft | None = None
         self._tables: dict[str, tuple[list[float], Tensor]] = {}
+        self._frozen: set[str] = set()
 
     def table(self, name: str, values: list[float], like: Tensor) -> Tensor:
         """A number for each slot. It is updated in place, since a CUDA graph holds its address."""
         dtype = torch.promote_types(like.dtype, torch.float32)
         held, tensor = self._tables.get(name, (None, None))
-        if tensor is None or (len(tensor), tensor.dtype, tensor.device) != (len(values), dtype, like.device):
+        wanted, must_stay = (len(values), dtype, like.device), name in self._frozen and held != values
+        if tensor is None or (len(tensor), tensor.dtype, tensor.device) != wanted or must_stay:
             held, tensor = None, mark_static(like.new_empty(len(values), dtype=dtype))
+            self._frozen.discard(name)
         if held != values:
             tensor.copy_(torch.tensor(values, dtype=dtype, device="cpu"))
         self._tables[name] = values, tensor
         return tensor
+
+    def freeze_tables(self) -> None:
+        """A backward pass may yet read them, so the next change goes into a new tensor."""
+        self._frozen.update(self._tables)
 
     def release(self) -> None:
         for bank in self.banks.values():

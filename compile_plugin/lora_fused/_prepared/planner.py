@@ -7,12 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lora_fused_patterns.torch_internals import mark_static
-
 from . import peft_internals
 from .inventory import Inventory, bookkeeping
 from .mix import Mix, columns, is_weighted
-from .routing import ForPeft, Operands, Routing
+from .routing import ForPeft, Operands, Routing, this_thread
 
 
 def plan(inventory: Inventory, mix: Mix | None, needs_grad: bool, outside_graph: bool) -> Routing:
@@ -28,7 +26,7 @@ def plan(inventory: Inventory, mix: Mix | None, needs_grad: bool, outside_graph:
     parts = columns(rows)
 
     slots = [[slot_of.get(name, -1) for name in column] for column, _ in parts]
-    routing = Routing(tuple(_upload(column, torch.int64, inventory.device) for column in slots), None)
+    routing = Routing(inventory.board, tuple(_upload(each, torch.int64, inventory.device) for each in slots))
     if is_weighted(rows):
         routing.weights = tuple(_upload(weights, torch.float32, inventory.device) for _, weights in parts)
     if mix is not None:
@@ -41,9 +39,9 @@ def plan(inventory: Inventory, mix: Mix | None, needs_grad: bool, outside_graph:
     trains = needs_grad and any(weight.requires_grad for each in adapters for weight in each.weights())
     drops_out = any(adapter.drops_out() for adapter in adapters)
     if needs_grad or drops_out:
-        used = {name: slot_of[name] for name in names if name in slot_of}
+        used = [slot_of[name] for name in names if name in slot_of]
         for layer in inventory.banked:
-            routing.own[layer._lora_fused] = _own_operands(layer, used, trains, drops_out)
+            routing.own[layer._lora_fused] = _own_operands(layer, slot_of, used, trains, drops_out)
     if trains:
         inventory.note_addresses(names)
     for place, parameter in (pair for adapter in adapters for pair in adapter.copies):
@@ -74,39 +72,34 @@ def _for_wrapper(wrapper: Any, path: str, mix: Mix) -> Mix:
     return own
 
 
-def _own_operands(layer: Any, used: dict[str, int], trains: bool, drops_out: bool) -> Operands:
-    """The tables are copies, since a later call may change them before this one's backward pass."""
+def _own_operands(
+    layer: Any, slot_of: dict[str, int], used: list[int], trains: bool, drops_out: bool
+) -> Operands:
     state = layer._lora_fused
-    operands: Operands = state.usual._replace(scales=_copy(state.usual.scales))
+    operands: Operands = state.usual
     if drops_out:
         rates = [0.0] * len(operands.scales)
         for name, dropout in layer.lora_dropout.items():
-            if name in used and dropout.training:
-                rates[used[name]] = getattr(dropout, "p", 0.0)
+            if name in slot_of and dropout.training:
+                rates[slot_of[name]] = getattr(dropout, "p", 0.0)
         with bookkeeping():
-            operands = operands._replace(dropout_rates=_copy(state.table("rates", rates, operands.a)))
+            operands = operands._replace(dropout_rates=state.table("rates", rates, operands.a))
     if trains:
-        operands = operands._replace(
-            **{role: bank.linked(used.values()) for role, bank in state.banks.items()}
-        )
+        operands = operands._replace(**{role: bank.linked(used) for role, bank in state.banks.items()})
+    state.freeze_tables()
     return operands
 
 
-def _copy(table: Tensor) -> Tensor:
-    return mark_static(table.clone(), address=False)
-
-
 @contextlib.contextmanager
-def in_force(inventory: Inventory, routing: Routing) -> Iterator[None]:
+def in_force(routing: Routing) -> Iterator[None]:
     """The caller holds the model's lock, so the layers' own state can carry the routing too."""
-    board = inventory.board
-    outer = board.current()
+    outer = getattr(this_thread, "routing", None)
     _switch(outer, routing)
-    board.thread.routing = routing
+    this_thread.routing = routing
     try:
         yield
     finally:
-        board.thread.routing = outer
+        this_thread.routing = outer
         _switch(routing, outer)
 
 

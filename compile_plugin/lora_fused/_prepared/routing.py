@@ -13,6 +13,9 @@ from lora_fused_patterns import torch_internals
 
 from .mix import Mix
 
+# Not on the modules: CUDA graphs expect a tensor found there to keep its address, and would record again.
+this_thread = threading.local()
+
 
 class Operands(NamedTuple):
     """What a layer computes with. Each has a leading slot axis."""
@@ -35,8 +38,9 @@ class ForPeft(NamedTuple):
 class Routing:
     """With one row, it holds for the whole batch."""
 
+    board: "Switchboard"
     slots: tuple[Tensor, ...]  # each row's first adapter, then its second, ...; -1 is none
-    weights: tuple[Tensor, ...] | None
+    weights: tuple[Tensor, ...] | None = None
     # For the layers that differ from their usual operands in this call.
     own: dict[Any, Operands] = field(default_factory=dict)
     for_peft: ForPeft | None = None  # None: the active adapters
@@ -49,14 +53,14 @@ class Switchboard:
     """What a model's layers share."""
 
     def __init__(self) -> None:
-        self.thread = threading.local()
         self.stale = True
         self.was_opened = False  # by a state dict; PEFT's hot swap takes one, and then rebinds weights
         self.has_trained = False
         self._awaiting_backward: weakref.WeakSet[Routing] = weakref.WeakSet()
 
     def current(self) -> Routing | None:
-        return getattr(self.thread, "routing", None)
+        routing: Routing | None = getattr(this_thread, "routing", None)
+        return routing if routing is not None and routing.board is self else None
 
     def changed(self) -> None:
         self.stale = True

@@ -78,6 +78,16 @@ def test_a_checkpoint_recomputes_with_its_own_calls_mix(how):
     assert_close(gradients(fast), want)
 
 
+def test_a_scale_that_changes_before_backward_leaves_the_gradient_alone():
+    fast, plain = twins(llama().train())
+    tokens = prompt()["input_ids"]
+    for model in (fast, plain):
+        value = loss(model, tokens)
+        model.get_base_model().model.layers[0].mlp.up_proj.set_scale("a0", 9.0)
+        (value + loss(model, tokens)).backward()
+    assert_close(gradients(fast), gradients(plain))
+
+
 def test_dropout_keeps_each_adapters_rate():
     plain = llama((4, 4), target_modules=["lm_head"], lora_dropout=0.5)
     plain.get_base_model().lm_head.lora_dropout["a1"].p = 0.1

@@ -1,6 +1,7 @@
 """Mixes, switches and loads: plain PEFT's logits, with no new graph."""
 
 import copy
+import itertools
 import random
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -204,6 +205,27 @@ def test_threads_keep_their_own_mixes_and_outputs(settings):
         outputs = list(pool.map(torch.no_grad()(lambda names: fast(**batch, adapter_names=names)), mixes))
     for names, output in zip(mixes, outputs, strict=True):
         assert_close(output.logits, plain(**batch, adapter_names=names).logits)
+
+
+def test_what_cuda_graphs_would_read_in_place_never_moves():
+    places = []
+
+    def backend(graph, inputs):
+        static = [hasattr(tensor, "_dynamo_static_input_type") for tensor in inputs]
+
+        def run(*tensors):
+            places.append(list(itertools.compress(tensors, static)))  # kept, so that no address is reused
+            return graph(*tensors)
+
+        return run
+
+    fast, plain = twins(llama((4, 8, 3)), backend=backend, options=None)
+    for scale, names in enumerate((MIX, MIX[::-1])):
+        for model in (fast, plain):
+            lora_layers(model)[0].set_scale("a0", scale)
+        assert_same_logits(fast, plain, adapter_names=names)
+    first, second = ([tensor.data_ptr() for tensor in each] for each in places)
+    assert first == second and len(first) > 7 * 4
 
 
 @needs_gpu
