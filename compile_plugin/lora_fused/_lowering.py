@@ -15,6 +15,7 @@ import lora_fused_patterns
 from lora_fused_patterns import torch_internals
 from lora_fused_patterns.torch_internals import Compiled
 
+from ._kernel_builds import building_kernels
 from ._options import Options
 
 
@@ -31,13 +32,11 @@ def source_hash() -> str:
 def lower(graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Compiled:
     on_xla = any(isinstance(value, torch.Tensor) and value.device.type == "xla" for value in inputs)
     compiler = options.lower or ("openxla" if on_xla else "inductor")
+    parts = (part for part in graph.modules() if isinstance(part, fx.GraphModule))
+    ours = [node for part in parts for node in part.graph.nodes if str(node.target).startswith("lora_fused.")]
     # A graph without our ops shares Inductor's own cache entries.
-    with torch_internals.cache_tag(source_hash()) if _calls_our_ops(graph) else contextlib.nullcontext():
+    tag = torch_internals.cache_tag(source_hash()) if ours else contextlib.nullcontext()
+    with tag, building_kernels(ours):
         if compiler == "inductor":
             return torch_internals.run_inductor(graph, inputs, options.inductor)
         return torch_internals.run_backend(compiler, graph, inputs)
-
-
-def _calls_our_ops(graph: fx.GraphModule) -> bool:
-    parts = (part for part in graph.modules() if isinstance(part, fx.GraphModule))
-    return any(str(node.target).startswith("lora_fused.") for part in parts for node in part.graph.nodes)

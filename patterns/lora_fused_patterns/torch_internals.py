@@ -34,6 +34,16 @@ def symbolic(size: int | torch.SymInt) -> Any:
     return int(expression) if expression.is_number else expression
 
 
+def layout_now(fake: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype] | None:
+    """Its sizes, strides and dtype in the call being traced, with no guard. None if data decides them."""
+    numbers: list[Any] = [
+        n.node.hint if isinstance(n, torch.SymInt) else n for n in (*fake.shape, *fake.stride())
+    ]
+    return (
+        None if None in numbers else (tuple(numbers[: fake.dim()]), tuple(numbers[fake.dim() :]), fake.dtype)
+    )
+
+
 def is_plain_tensor(value: object) -> bool:
     """Strided, and neither a subclass nor one of torch.func's wrappers."""
     return (
@@ -191,10 +201,16 @@ def call_traced(tracer: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> 
         set_eval_frame(before)
 
 
-def dynamo_settings(**settings: Any) -> contextlib.AbstractContextManager[Any]:
-    """Those that this release lacks are left out."""
+def dynamo_settings(**settings: Any) -> Callable[[], Callable[[], None]]:
+    """A quick function that applies them, and returns its undoing. Those this release lacks are left out."""
     config: Any = torch._dynamo.config
-    return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
+    return config._make_closure_patcher(**{key: v for key, v in settings.items() if hasattr(config, key)})
+
+
+def compile_threads() -> int:
+    from torch._inductor import config
+
+    return config.compile_threads or 1
 
 
 def traced_frame() -> int | None:

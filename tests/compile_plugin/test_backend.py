@@ -1,6 +1,7 @@
 """The entry point, its options and its caches."""
 
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from torch._inductor.utils import run_and_get_code
 import lora_fused
 import lora_fused_kernels
 from lora_fused_patterns.lora import rule
-from support import assert_close, compare, randn, run_python
+from support import assert_close, compare, needs_gpu, randn, run_python
 
 
 def layer(x, w, a, b):
@@ -25,6 +26,26 @@ def two_layers(x, w, a, b):
 
 def draw():
     return randn(6, 40), randn(24, 40), randn(3, 40), randn(24, 3)
+
+
+@needs_gpu
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_kernels_are_built_on_other_threads_while_the_graph_is_lowered(dynamic, monkeypatch, tmp_path):
+    import triton
+
+    builders = []
+
+    def listener(*, metadata, cache_hit, **_):
+        if metadata["name"].startswith("lora_fused_") and not cache_hit:
+            builders.append(threading.current_thread())
+
+    monkeypatch.setattr(triton.knobs.compilation, "listener", listener)
+    monkeypatch.setattr(torch._inductor.config, "compile_threads", 2)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    depth = 1040 + 16 * dynamic  # that no other test has built
+    shapes = (6, depth), (24, depth), (3, depth), (24, 3)
+    compare(layer, lambda: [randn(*s, dtype=torch.bfloat16) for s in shapes], tolerance=2e-2, dynamic=dynamic)
+    assert len(builders) == 3 and threading.current_thread() not in builders
 
 
 @pytest.mark.parametrize("mode", list(torch._inductor.list_mode_options()))

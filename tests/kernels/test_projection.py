@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from lora_fused_kernels.lora import projection as op
+from lora_fused_kernels.lora.problem import Projection
 from lora_fused_kernels.lora.routing import group_rows
 from lora_problems import expected, projection
-from support import DEVICE, assert_close, needs_gpu, rms_error
+from support import DEVICE, assert_close, needs_gpu, randn, rms_error
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
@@ -148,3 +149,11 @@ def test_offsets_past_32_bits():
     p.slots[-1] = 1
     tail = p._replace(x=p.x[-3:], slots=p.slots[-1:])
     assert_close(on_triton(p._replace(order=None))[0][-3:], expected(tail)[0], 5e-3)
+
+
+@needs_gpu
+def test_bfloat16_adapters_mostly_give_eagers_bits():
+    x, w, a, b = (randn(*shape, dtype=BF16) for shape in ((8, 64), (96, 64), (4, 64), (96, 4)))
+    p = Projection(x, [w], [None], [], [a], [b], [2.0], [None], [None], None, None, BF16, BF16)
+    (got,) = through_the_op(p)
+    assert (got == x @ w.T + x @ a.T @ b.T * 2).float().mean() > 0.95

@@ -77,7 +77,8 @@ class Dispatcher:
     def _run(self, call: Call, tracer: Any, module: Any, method: str, args: Any, kwargs: Any) -> Any:
         plain = getattr(module._plain_class, method)
         if module is not self.core:
-            if call.mix is not None:  # PEFT's wrappers find aLoRA's offsets by it, and then drop it
+            # PEFT's wrappers find aLoRA's offsets by it, and then drop it. An aLoRA layer has no bank.
+            if call.mix is not None and self.inventory.unrouted:
                 kwargs["adapter_names"] = columns(call.mix)[0][0]
             return plain(module, *args, **kwargs)
         if method == "forward":

@@ -29,7 +29,6 @@ class Adapter:
     """One adapter's parts across the linear layers, listed so that a call can check them quickly."""
 
     holders: list[dict[str, Any]] = field(default_factory=list)
-    seen: list[Tensor] = field(default_factory=list)
     addresses: list[int] | None = None
     dropouts: list[nn.Module] = field(default_factory=list)
     copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)
@@ -37,22 +36,16 @@ class Adapter:
     def weights(self) -> Iterator[Tensor]:
         return map(operator.itemgetter("weight"), self.holders)
 
-    def note_addresses(self) -> None:
+    def current_addresses(self, first: int = 0) -> list[int] | None:
         try:
-            self.seen = list(self.weights())
-            self.addresses = list(map(Tensor.data_ptr, self.seen))
+            return [holder["weight"].data_ptr() for holder in self.holders[first:]]
         except (KeyError, RuntimeError):  # parametrised, or wrapped by torch.func
-            self.addresses = None
+            return None
 
     def was_rebound(self, thoroughly: bool) -> bool:
-        """Reading every address costs a fifth of a decode step. The last two tell of a loop over them all."""
-        checked = slice(None if thoroughly else -2, None)
-        try:
-            if self.addresses is None or not all(map(operator.is_, self.weights(), self.seen)):
-                return True
-            return list(map(Tensor.data_ptr, self.seen[checked])) != self.addresses[checked]
-        except (KeyError, RuntimeError):
-            return True
+        """Reading every address costs a fifth of a decode step. The last tells of a loop over them all."""
+        first = 0 if thoroughly else -1
+        return self.addresses is None or self.addresses[first:] != self.current_addresses(first)
 
     def drops_out(self) -> bool:
         return any(map(operator.attrgetter("training"), self.dropouts))
@@ -206,7 +199,7 @@ class Inventory:
         """After parameters of these adapters have moved into or out of their banks."""
         by_slot = {self.slot_of[name]: self.adapters[name] for name in names if name in self.slot_of}
         for name in names:
-            self.adapters[name].note_addresses()
+            self.adapters[name].addresses = self.adapters[name].current_addresses()
             self.adapters[name].copies = []
         banks = (bank for layer in self.banked for bank in layer._lora_fused.banks.values())
         for slot, place, parameter in (copy for bank in banks for copy in bank.copies()):

@@ -1,6 +1,6 @@
 """Adapted layers in a prepared model. Outside a call of that model they are PEFT's own."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -145,19 +145,23 @@ class _Layer(Mixin):
         return mixed(self, for_peft, args[0], args[1:], kwargs)
 
 
-class _Scaling(dict[str, Any]):
-    """`layer.scaling`, which PEFT, diffusers and their users write to."""
+class _Watched(dict[str, Any]):
+    """A layer's `scaling` or an adapter's `_parameters`, which PEFT, torch and their users write to."""
 
-    def __init__(self, scales: Mapping[str, Any], board: Switchboard) -> None:
-        super().__init__(scales)
-        self._board = board
+    def __init__(self, items: Mapping[str, Any], board: Switchboard) -> None:
+        super().__init__(items)
+        self.board = board
 
-    def __setitem__(self, name: str, scale: Any) -> None:
-        self._board.changed()
-        super().__setitem__(name, scale)
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.board.changed()
+        super().__setitem__(name, value)
+
+    def __delitem__(self, name: str) -> None:
+        self.board.changed()
+        super().__delitem__(name)
 
     def update(self, *args: Any, **kwargs: Any) -> None:
-        self._board.changed()
+        self.board.changed()
         super().update(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -171,7 +175,7 @@ class _LinearLayer(_Layer):
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
         if name == "scaling":
-            value = _Scaling(value, self._lora_fused.board)
+            value = _Watched(value, self._lora_fused.board)
         if name == "scaling" or name in peft_internals.SWITCHES:
             self._lora_fused.board.changed()
         self._plain_class.__setattr__(self, name, value)
@@ -200,23 +204,30 @@ class _LinearLayer(_Layer):
         return entries
 
 
-def adopt(layer: Any, board: Switchboard) -> LayerState:
+def _watched_dicts(layer: Any) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each as its owner's attributes and its key there."""
+    if peft_internals.is_plain_linear(layer):
+        yield vars(layer), "scaling"
+        for part in (*layer.lora_A.values(), *layer.lora_B.values()):
+            yield vars(part), "_parameters"
+
+
+def adopt(layer: Any, board: Switchboard) -> None:
     if state_of(layer) is not None and state_of(layer).board is not board:
         dismiss(layer)
     if state_of(layer) is None:
-        is_linear = peft_internals.is_plain_linear(layer)
-        extend(layer, LayerState(board), _LinearLayer if is_linear else _Layer)
-        if is_linear:
-            vars(layer)["scaling"] = _Scaling(layer.scaling, board)
-    return state_of(layer)
+        extend(layer, LayerState(board), _LinearLayer if peft_internals.is_plain_linear(layer) else _Layer)
+    for attributes, key in _watched_dicts(layer):
+        if getattr(attributes[key], "board", None) is not board:
+            attributes[key] = _Watched(attributes[key], board)
 
 
 def dismiss(layer: Any) -> None:
     if (state := state_of(layer)) is not None:
         state.release()
+        for attributes, key in _watched_dicts(layer):
+            attributes[key] = dict(attributes[key])
         restore(layer)
-        if isinstance(vars(layer).get("scaling"), _Scaling):
-            layer.scaling = dict(layer.scaling)
 
 
 def fill_banks(layer: Any, slot_of: Mapping[str, int], count: int, rank: int, tied: Collection[int]) -> None:

@@ -15,8 +15,12 @@ from .._backend import backend
 from .._options import parse_options
 
 _CUDA_GRAPHS = "triton.cudagraphs"
-# Dynamo's 8 is soon spent on one row or many, one token or many, a mix or none, training or not.
-_MOST_GRAPHS = 64
+_apply_dynamo_settings = torch_internals.dynamo_settings(
+    # Dynamo's 8 is soon spent on one row or many, one token or many, a mix or none, training or not.
+    recompile_limit=64,
+    # Without it, transformers' checkpointed layers reach no graph.
+    skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+)
 _serial = itertools.count()
 # All CUDA graphs of a process share one memory pool, so a replay may overwrite another model's outputs.
 _cuda_graph_lock = threading.RLock()
@@ -72,13 +76,12 @@ class Runner:
         key = purpose, keep is not None
         if key not in self._compiled:
             self._compiled[key] = self._compile(*key)
-        with torch_internals.dynamo_settings(
-            recompile_limit=_MOST_GRAPHS,
-            # Without it, transformers' checkpointed layers reach no graph.
-            skip_fwd_side_effects_in_bwd_under_checkpoint=True,
-        ):
+        undo = _apply_dynamo_settings()
+        try:
             if keep is None:
                 return self._compiled[key](core, *args, **kwargs)
             with _cuda_graph_lock:
                 torch_internals.share_cuda_graphs_with_this_thread()
                 return keep(self._compiled[key](core, *args, **kwargs))
+        finally:
+            undo()

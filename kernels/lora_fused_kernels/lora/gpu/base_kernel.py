@@ -22,6 +22,7 @@ def lora_fused_base_gemm(
     BLOCK_T: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    ROUND_BASE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """out = x @ w.T + delta for all siblings. With OVERLAP the delta is made while the main loop runs."""
@@ -52,6 +53,8 @@ def lora_fused_base_gemm(
         w_tile += tl.full((), BLOCK_K, tl.int64) * w_stride_k
         x_tile += tl.full((), BLOCK_K, tl.int64) * x_stride_k
 
+    if ROUND_BASE:
+        total = total.to(tl.bfloat16).to(tl.float32)
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()

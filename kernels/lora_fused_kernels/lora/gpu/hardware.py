@@ -43,7 +43,9 @@ def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **optio
         return
     if not options.get("launch_pdl"):
         options.pop("launch_pdl", None)  # AMD's backend rejects the keyword itself
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
+    if device.type == "meta":
+        kernel.warmup(*args, grid=(programs,), **options)[programs, 1, 1]  # indexing builds its launcher
+    elif device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
             kernel[(programs,)](*args, **options)
     else:

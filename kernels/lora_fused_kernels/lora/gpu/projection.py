@@ -14,11 +14,11 @@ from .hardware import TRITON_DTYPES, Hardware, block_for, ceil_div, dot_precisio
 from .tuning import Plan, Tiles, plan_projection
 
 
-def project(p: Projection, plan: Plan | None = None) -> list[Tensor]:
+def project(p: Projection, plan: Plan | None = None, card: Hardware | None = None) -> list[Tensor]:
     outs = p.new_outputs()
     if p.x.shape[0] == 0:
         return outs
-    card = hardware(p.x.device)
+    card = card or hardware(p.x.device)
     plan = plan or plan_projection(p, card)
     # A delta alone could overflow float16 where its sum with the base does not.
     fragile = p.out_dtype == torch.float16
@@ -38,6 +38,12 @@ def project(p: Projection, plan: Plan | None = None) -> list[Tensor]:
         for weight, out in zip(p.weights, outs, strict=True):
             out.addmm_(p.x, weight.T)
     return outs
+
+
+def build(p: Projection, device: torch.device) -> None:
+    """Compile and load the kernels that `p`, given in meta tensors, will launch on `device`."""
+    with torch.cuda.device(device):
+        project(p, card=hardware(device))
 
 
 def _strides(tensors: Sequence[Tensor], axes: int) -> tuple[Any, ...]:
@@ -145,6 +151,8 @@ def _launch_base(
         BLOCK_T=tiles.tokens,
         BLOCK_N=tiles.width,
         BLOCK_K=tiles.depth,
+        # Eager then rounds the delta as we do, so rounding the base too mostly gives its very bits.
+        ROUND_BASE=p.adapter_dtype == p.out_dtype == torch.bfloat16,
         OVERLAP=card.dependent_launch,
         launch_pdl=card.dependent_launch,
         num_warps=tiles.warps,
