@@ -3,14 +3,17 @@
 The grouping is read on the host, so on a GPU these serve only what Triton cannot take.
 """
 
+import functools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .problem import Projection
-from .reference import apply_gate, for_each_token, gate_for_each_token
+from .reference import for_each_token, gate_for_each_token
 
 _MOST_TOKENS_TO_PAD = 16
+_MOST_TOKENS_TO_REMEMBER = 1024
 
 
 class Groups:
@@ -25,6 +28,16 @@ class Groups:
             del self.slots[0]
             self.tokens = self.tokens[self.sizes.pop(0) :]
 
+    @functools.cached_property
+    def padding(self) -> tuple[Tensor, Tensor]:
+        """With equal groups for the first slot to the last: each place's token, and each token's place."""
+        longest = max(self.sizes)
+        starts = [(slot - self.slots[0]) * longest for slot in self.slots]
+        pairs = zip(starts, self.sizes, strict=True)
+        places = self.tokens.new_tensor([start + i for start, size in pairs for i in range(size)])
+        # Padding repeats token 0, and its results are dropped.
+        return self.tokens.new_zeros(starts[-1] + longest).index_copy_(0, places, self.tokens), places
+
     def split(self, by_token: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
         return by_token.index_select(0, self.tokens).to(dtype).split_with_sizes(self.sizes)
 
@@ -36,6 +49,12 @@ class Groups:
             out.index_add_(0, self.tokens, total)
         else:  # sum first and round once
             out.index_copy_(0, self.tokens, (out.index_select(0, self.tokens) + total).to(out.dtype))
+
+
+@functools.lru_cache(maxsize=4)
+def _remembered_groups(slots: tuple[int, ...], tokens: int) -> Groups:
+    """All layers of a step have the same slots, and for few tokens grouping costs more than the adapters."""
+    return Groups(torch.tensor(slots, dtype=torch.int32, device="cpu"), tokens)
 
 
 def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -68,12 +87,7 @@ class _Padded:
     def __init__(self, p: Projection, groups: Groups) -> None:
         self._p, self._longest = p, max(groups.sizes)
         self._span = slice(groups.slots[0], groups.slots[-1] + 1)
-        starts = [(slot - self._span.start) * self._longest for slot in groups.slots]
-        places = [start + i for start, size in zip(starts, groups.sizes, strict=True) for i in range(size)]
-        self._places = torch.tensor(places)
-        # Padding repeats token 0, and its results are dropped.
-        self._tokens = groups.tokens.new_zeros(starts[-1] + self._longest)
-        self._tokens.index_copy_(0, self._places, groups.tokens)
+        self._tokens, self._places = groups.padding
         self._x = self._pad(_cast(p.x, p.adapter_dtype))
 
     @staticmethod
@@ -93,7 +107,7 @@ class _Padded:
         low = torch.bmm(self._x, a.mT)
         if (gate := p.gates[sibling]) is not None:
             by_slot = gate.dim() == 3 and gate.shape[1] == 1
-            low = apply_gate(low, gate[self._span] if by_slot else self._pad(_by_token(gate, p)))
+            _gate_in_place(low, gate[self._span] if by_slot else self._pad(_by_token(gate, p)))
         delta = torch.baddbmm(low.new_empty(()), low, b.mT, beta=0, alpha=p.scales[sibling])
         return [delta.flatten(0, 1).index_select(0, self._places)]
 
@@ -117,11 +131,16 @@ class _OneByOne:
             if (gate := p.gates[entry]) is not None:
                 if entry not in gates:
                     gates[entry] = groups.split(_by_token(gate, p), gate.dtype)
-                low = apply_gate(low, gates[entry][group])
+                _gate_in_place(low, gates[entry][group])
             scale, b_bias = p.scales[entry], p.b_biases[entry]
             start, start_scale = (unread, 0) if b_bias is None else (_cast(b_bias, dtype), scale)
             deltas.append(torch.addmm(start, low, _cast(b, dtype).t(), beta=start_scale, alpha=scale))
         return deltas
+
+
+def _gate_in_place(low: Tensor, gate: Tensor) -> None:
+    """`apply_gate` in a third of the ops, since no gradient passes here."""
+    low.mul_(gate).masked_fill_(gate.logical_not(), 0)
 
 
 def _by_token(gate: Tensor, p: Projection) -> Tensor:
@@ -130,7 +149,9 @@ def _by_token(gate: Tensor, p: Projection) -> Tensor:
 
 def project(p: Projection) -> list[Tensor]:
     assert p.slots is not None, "without routing, the decomposition is the CPU form"
-    groups = Groups(p.slots, p.x.shape[0])
+    tokens = p.x.shape[0]
+    are_few = tokens <= _MOST_TOKENS_TO_REMEMBER
+    groups = _remembered_groups(tuple(p.slots.tolist()), tokens) if are_few else Groups(p.slots, tokens)
     adapters = _Padded(p, groups) if _Padded.suits(p, groups) else _OneByOne(p, groups)
     outs = []
     for sibling, width in enumerate(p.widths):
