@@ -15,6 +15,7 @@ from .workers import measure
 
 SECTIONS = {
     "decode": lambda tuned: model.jobs(model.DECODE, tuned),
+    "mix": lambda tuned: model.jobs(model.MIX, tuned),
     "prefill": lambda tuned: model.jobs(model.PREFILL, tuned),
     "layer": lambda tuned: layer.jobs(layer.WORKLOADS, tuned),
     "sweep": lambda tuned: layer.jobs(layer.SWEEP, tuned),

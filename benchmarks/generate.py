@@ -15,7 +15,7 @@ from .workers import Job, Variant
 from .workloads import Workload, random_models
 
 NEW_TOKENS = 128
-WORKLOAD = Workload(32, 64, 8)
+WORKLOAD = Workload(32, 64, 8, prepared=True)
 
 
 def _prepare(workload: Workload, new_tokens: int) -> list[Variant]:

@@ -116,7 +116,8 @@ def jobs(workloads: Sequence[Workload], tuned: bool) -> list[Job]:
     ]
 
 
-DECODE = [Workload(1, 1, 1), Workload(32, 1, 1), Workload(32, 1, 8)]
+DECODE = [Workload(1, 1, 1), Workload(32, 1, 1)]
+MIX = [Workload(32, 1, 8)]
 PREFILL = [Workload(8, 1024, 1)]
 CPU = [Workload(16, 1, 1, "cpu"), Workload(16, 1, 8, "cpu")]
 PREPARED = [
