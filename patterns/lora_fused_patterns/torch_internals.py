@@ -60,6 +60,11 @@ def owns_memory(tensor: torch.Tensor) -> bool:
     return is_plain and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def is_sole_user(tensor: torch.Tensor) -> bool:
+    """Whether no other tensor looks at its memory. The storage's Python object is the other holder."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
+
+
 def storage_id(value: object) -> int | None:
     if not isinstance(value, torch.Tensor):
         return None

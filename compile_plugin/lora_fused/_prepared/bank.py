@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from lora_fused_patterns.torch_internals import mark_static
+from lora_fused_patterns.torch_internals import is_sole_user, mark_static
 
 _SLOT_ALIGNMENT = 8  # elements; compilers assume that a parameter starts on 16 bytes
 
@@ -20,10 +20,16 @@ class _Tenant:
     parameter: nn.Parameter
     place: Tensor
     apart: bool  # the parameter has memory of its own, and each call that uses it copies it to its place
+    address: int  # of the place; `share_memory` moves a storage from under all its tensors
+    returns: bool = False  # once nothing else uses its memory
 
     @property
     def in_place(self) -> bool:
-        return self.parameter.is_set_to(self.place)
+        return self.parameter.is_set_to(self.place) and self.place.data_ptr() == self.address
+
+    def stays_as(self, parameter: Tensor | None) -> bool:
+        is_same = parameter is self.parameter and self.place.shape == self.parameter.shape
+        return is_same and (self.apart or self.in_place)
 
     def move_out(self) -> None:
         if self.in_place:
@@ -45,20 +51,22 @@ class Bank:
         if not like:
             return
         dtype = functools.reduce(torch.promote_types, (each.dtype for each in like))
+        self._take_back_returning()
         # PEFT's hot swap makes a parameter a plain tensor. Any other is on loan, as in `functional_call`.
         known = {id(tenant.parameter) for tenant in self._tenants.values() if not tenant.apart}
         lent = {id(p) for p in wanted.values() if not isinstance(p, nn.Parameter)} - known
         fits = old is not None and (old.shape, old.dtype, old.device) == (shape, dtype, like[0].device)
-        for slot, tenant in list(self._tenants.items()) if fits else ():
-            stays = tenant.place.shape == tenant.parameter.shape and (tenant.apart or tenant.in_place)
-            if wanted.get(slot) is not tenant.parameter or not stays:
-                del tenant
-                fits &= self._vacate(slot)
+        leaving = [slot for slot, tenant in self._tenants.items() if not tenant.stays_as(wanted.get(slot))]
+        fits = fits and all(map(self._vacate, leaving))
         if not fits:
             self._allocate(shape, dtype, like[0].device, staying=wanted)
         for slot, parameter in wanted.items():
             if slot not in self._tenants:
                 self._admit(slot, parameter, id(parameter) in tied or id(parameter) in lent)
+
+    def _take_back_returning(self) -> None:
+        for tenant in self._tenants.values():
+            tenant.apart &= not (tenant.returns and is_sole_user(tenant.parameter))
 
     def _vacate(self, slot: int) -> bool:
         """Whether the slot can be used again. An earlier `state_dict` may still be looking at it."""
@@ -86,10 +94,11 @@ class Bank:
         place.copy_(parameter)
         is_part = parameter.untyped_storage().nbytes() > _span(parameter) and parameter.requires_grad
         alike = (parameter.dtype, parameter.device) == (place.dtype, place.device)
-        apart = must_stay or is_part or not alike  # a trainer's flat buffer must keep its parameter
+        # A trainer's flat buffer must keep its parameter, as must memory shared between processes.
+        apart = must_stay or is_part or not alike or (parameter.is_cpu and parameter.is_shared())
         if not apart:
             parameter.data = place
-        self._tenants[slot] = _Tenant(parameter, place, apart)
+        self._tenants[slot] = _Tenant(parameter, place, apart, place.data_ptr())
 
     def release(self) -> None:
         """Give each parameter its own memory back."""
@@ -102,6 +111,14 @@ class Bank:
             probe = convert(self.tensor.new_empty(0))
             if (probe.dtype, probe.device) != (self.tensor.dtype, self.tensor.device):
                 self.release()
+
+    def close_gaps(self) -> None:
+        """A matrix narrower than its slot has gaps, which safetensors refuses and `torch.save` writes."""
+        for tenant in self._tenants.values():
+            if not tenant.place.is_contiguous() and tenant.in_place:
+                with torch.inference_mode(False):
+                    tenant.move_out()
+                tenant.returns = True
 
     def take_back(self) -> None:
         """Let the next `fill` decide anew which parameters stay apart."""

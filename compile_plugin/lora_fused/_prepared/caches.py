@@ -99,6 +99,7 @@ class CacheMemory:
             config.cache_implementation in (None, "static")
             and mode.value in _MODES
             and not config.is_assistant
+            and not config.output_attentions  # they would have the cache's length
             and getattr(model, "_can_compile_fullgraph", False)
             and all(type(layer) in _ATTENTION_LAYERS for layer in layers_in([cache]))
         )
@@ -117,7 +118,8 @@ class CacheMemory:
             return EncoderDecoderCache(*halves)
         # Allocated now, it lets the prompt run compiled too. Under autocast its dtype is not yet known.
         shape = model._get_static_cache_init_shape()
-        if shape is not None and not torch.is_autocast_enabled(model.device.type):
+        has_two_shapes = hasattr(model.config, "decoder_attention_heads")  # that one is then the encoder's
+        if shape is not None and not has_two_shapes and not torch.is_autocast_enabled(model.device.type):
             with torch.inference_mode(False):
                 halves[0].early_initialization(rows, *shape, model.dtype, model.device)
         return halves[0]

@@ -16,7 +16,7 @@ from lora_fused_patterns.rule import Declined
 from .. import _recompiles, _report
 from . import caches, peft_internals, planner
 from .inventory import Inventory
-from .mix import Mix, batch_size, columns, read_mix
+from .mix import Mix, batch_size, columns, read_mix, sequence_inputs
 from .routing import Routing
 from .runner import Purpose, Runner
 
@@ -28,6 +28,7 @@ class Call:
     tracer: Any  # the user's own `torch.compile` around the model
     eager: bool = False
     most_rows: int = 0
+    generations: int = 0  # that are running; a logits processor may start another
     routings: dict[int, Routing] = field(default_factory=dict)  # by how often each row is repeated
     layer_kwargs: dict[str, Any] = field(default_factory=dict)
 
@@ -37,7 +38,8 @@ class Dispatcher:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.core: Any = peft_internals.core_of(model)
+        self.chain = peft_internals.down_to_core(model)
+        self.core: Any = self.chain[-1]
         self.inventory = Inventory(model)
         self.runner: Runner | None = None
         self.cache_memory = caches.CacheMemory()
@@ -84,8 +86,13 @@ class Dispatcher:
         if method == "forward":
             with _scaled_as_diffusers_asks(module, kwargs):
                 return self._forward(call, tracer or call.tracer, args, kwargs)
-        with self._routed(call, 1):  # an encoder runs before any forward
-            outputs = plain(module, *args, **kwargs)
+        call.generations += 1
+        try:
+            with self._routed(call, 1) as routing:  # an encoder runs before any forward
+                routing.sequences = sequence_inputs(args, kwargs)
+                outputs = plain(module, *args, **kwargs)
+        finally:
+            call.generations -= 1
         caches.hand_over(module, outputs)
         return outputs
 
@@ -108,6 +115,7 @@ class Dispatcher:
 
     def _forward(self, call: Call, tracer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with self._routed(call, _repeats(call, batch_size(args, kwargs))) as routing:
+            routing.sequences = sequence_inputs(args, kwargs)
             first_node = torch_internals.next_autograd_node()
             if tracer:
                 outputs = torch_internals.call_traced(

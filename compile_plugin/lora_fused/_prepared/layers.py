@@ -55,8 +55,7 @@ def gather_matmul(x: Tensor, base: Tensor, operands: Operands, routing: Routing)
     rows = routing.slots[0].shape[0]
     if x.numel() == 0:
         return base
-    if rows != 1:
-        _repeats(x, rows)
+    _repeats(x, rows, routing)
     tokens = x.reshape(rows, -1, x.shape[-1]).to(operands.a.dtype)
     total = base
     for i, on_any_device in enumerate(routing.slots):
@@ -79,20 +78,23 @@ def gather_matmul(x: Tensor, base: Tensor, operands: Operands, routing: Routing)
     return total.to(base.dtype)
 
 
-def _repeats(x: Tensor, rows: int) -> int:
-    """How many of x's leading entries belong to each row: beams, or tokens folded into the batch."""
-    if x.shape[0] == rows:
-        return 1
-    if x.shape[0] % rows or (x.dim() == 3 and x.shape[1] == rows):  # the latter may be sequence-first
-        raise ValueError(
-            f"adapter_names: it has length {rows}, but a layer's input has shape {tuple(x.shape)}; "
-            "expected the batch on its first axis"
-        )
-    return x.shape[0] // rows
+def _repeats(x: Tensor, rows: int, routing: Routing) -> int:
+    """How many of x's leading entries belong to each row. Patches or an expert's tokens could be anyone's."""
+    if rows == 1 or x.shape[0] == rows:
+        return x.shape[0] // rows
+    for sequence in routing.sequences:
+        if x.dim() == 2 and x.shape[0] == rows * sequence.shape[1]:
+            return sequence.shape[1]
+    raise ValueError(
+        f"adapter_names: it has length {rows}, but a layer's input has shape {tuple(x.shape)}; "
+        "expected the batch on its first axis"
+    )
 
 
-def _mixed_by_peft(layer: Any, for_peft: ForPeft, x: Tensor, args: Any, kwargs: Any) -> Tensor:
-    repeats = _repeats(x, len(for_peft.mix))
+def _mixed_by_peft(
+    layer: Any, for_peft: ForPeft, routing: Routing, x: Tensor, args: Any, kwargs: Any
+) -> Tensor:
+    repeats = _repeats(x, len(for_peft.mix), routing)
     mix = [row for row in for_peft.mix for _ in range(repeats)]
     parts = columns(mix)
     if len(parts) == 1 and not is_weighted(mix):
@@ -142,11 +144,11 @@ class _Layer(Mixin):
         if not args:
             raise TypeError(f"adapter_names: PEFT's {type(self).__name__} needs its input by position")
         mixed = _mixed_by_peft_outside_graph if for_peft.outside_graph else _mixed_by_peft
-        return mixed(self, for_peft, args[0], args[1:], kwargs)
+        return mixed(self, for_peft, routing, args[0], args[1:], kwargs)
 
 
 class _Watched(dict[str, Any]):
-    """A layer's `scaling` or an adapter's `_parameters`, which PEFT, torch and their users write to."""
+    """A layer's scales, its adapters or their parameters, which PEFT, torch and their users write to."""
 
     def __init__(self, items: Mapping[str, Any], board: Switchboard) -> None:
         super().__init__(items)
@@ -194,20 +196,17 @@ class _LinearLayer(_Layer):
         self._plain_class._load_from_state_dict(self, *args, **kwargs)
 
     def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
-        """A `lora_B` below the bank's rank has gaps, which safetensors refuses and `torch.save` writes."""
         self._lora_fused.board.was_opened = True
-        entries = self._plain_class.state_dict(self, *args, **kwargs)
-        for name, part in self.lora_B.items():
-            key = f"{kwargs.get('prefix', '')}lora_B.{name}.weight"
-            if type(entries.get(key)) is Tensor and not part.weight.is_contiguous():
-                entries[key] = entries[key].contiguous()
-        return entries
+        self._lora_fused.banks["b"].close_gaps()
+        return self._plain_class.state_dict(self, *args, **kwargs)
 
 
 def _watched_dicts(layer: Any) -> Iterator[tuple[dict[str, Any], str]]:
     """Each as its owner's attributes and its key there."""
     if peft_internals.is_plain_linear(layer):
         yield vars(layer), "scaling"
+        for parts in (layer.lora_A, layer.lora_B, layer.lora_dropout):
+            yield vars(parts), "_modules"
         for part in (*layer.lora_A.values(), *layer.lora_B.values()):
             yield vars(part), "_parameters"
 

@@ -12,11 +12,9 @@ from .peft_internals import NO_ADAPTER
 Row = tuple[tuple[str, float], ...]
 Mix = list[Row]
 
-# These come first, since other inputs need not have a row for each sample (image patches, masks).
-_BATCH_INPUTS = (
-    "input_ids", "inputs", "inputs_embeds", "decoder_input_ids", "input_features", "pixel_values",
-    "hidden_states", "sample",
-)  # fmt: skip
+_SEQUENCE_INPUTS = ("input_ids", "inputs", "inputs_embeds", "decoder_input_ids", "hidden_states")
+# These tell the batch size, since other inputs need not have a row for each sample (masks, positions).
+_BATCH_INPUTS = (*_SEQUENCE_INPUTS, "input_features", "pixel_values", "sample")
 
 
 def batch_size(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int | None:
@@ -24,6 +22,15 @@ def batch_size(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int | None:
         if isinstance(value, Tensor) and value.dim():
             return value.shape[0]
     return None
+
+
+def sequence_inputs(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Tensor, ...]:
+    """The inputs that are [rows, tokens, ...]. None of them if another, such as image patches, is ragged."""
+    rows = (1, batch_size(args, kwargs))
+    if any(isinstance(v, Tensor) and v.dim() > 1 and len(v) not in rows for v in (*args, *kwargs.values())):
+        return ()
+    values = (*args[:1], *map(kwargs.get, _SEQUENCE_INPUTS))
+    return tuple(value for value in values if isinstance(value, Tensor) and value.dim() > 1)
 
 
 def read_mix(adapter_names: object, known: Collection[str], rows: int | None) -> Mix:

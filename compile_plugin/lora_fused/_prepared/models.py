@@ -21,28 +21,37 @@ def prepare(
     model: nn.Module, count: int | None, rank: int | None, compile_args: Mapping[str, Any] | None
 ) -> None:
     """`compile_args` of None leaves the model as compiled or uncompiled as it was."""
-    runner = None if compile_args is None else Runner(compile_args)
-    core = peft_internals.core_of(model)
+    if state_of(model) is None:
+        _check(model)
+    _prepare(model, count, rank, None if compile_args is None else Runner(compile_args))
+
+
+def _prepare(model: nn.Module, count: int | None, rank: int | None, runner: Runner | None) -> None:
     dispatcher = state_of(model) or Dispatcher(model)
     if state_of(model) is None:
-        _check(model, core)
         for _, module in peft_internals.outer_modules(model):
-            if isinstance(state_of(module), Dispatcher):
-                unprepare(module)
+            unprepare(module)
     with dispatcher.lock:
         dispatcher.inventory.reserve(count, rank)
-        for module in {model, core}:
-            if state_of(module) is None:
-                generates = module is core and hasattr(type(core), "_prepare_cache_for_generation")
-                extend(module, dispatcher, _Generator if generates else _Model, methods=_wrapped_methods)
+        for module in (module for module in dispatcher.chain if state_of(module) is None):
+            if module is dispatcher.core and hasattr(type(module), "_prepare_cache_for_generation"):
+                extend(module, dispatcher, _Generator, methods=_wrapped_methods)
+            elif module is dispatcher.core or module is dispatcher.model:
+                extend(module, dispatcher, _Model, methods=_wrapped_methods)
+            else:  # or a PEFT wrapper would borrow the core's `__deepcopy__`, and be copied as the core
+                extend(module, dispatcher, _Copyable)
         if runner and (dispatcher.runner is None or dispatcher.runner.compile_args != runner.compile_args):
             dispatcher.runner = runner
 
 
-def _check(model: nn.Module, core: nn.Module) -> None:
-    if not any(peft_internals.is_lora(module) for _, module in peft_internals.outer_modules(model)):
+def _has_lora(model: nn.Module) -> bool:
+    return any(peft_internals.is_lora(module) for _, module in peft_internals.outer_modules(model))
+
+
+def _check(model: nn.Module) -> None:
+    if not _has_lora(model):
         raise ValueError(f"model: expected LoRA layers from PEFT, and this {type(model).__name__} has none")
-    for module in (model, core):
+    for module in peft_internals.down_to_core(model):
         if has_own_forward(module):
             raise ValueError(
                 f"model: the forward of its {type(module).__name__} has been replaced or compiled, which "
@@ -54,11 +63,16 @@ def unprepare(model: nn.Module) -> None:
     if isinstance(dispatcher := state_of(model), Dispatcher):
         with dispatcher.lock:
             dispatcher.inventory.release()
-            for module in (dispatcher.model, dispatcher.core):
+            for module in dispatcher.chain:
                 restore(module)
 
 
 def _entry(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def enter(tracer: Any, self: Any, args: Any, kwargs: Any) -> Any:
+        if (dispatcher := state_of(self)) is None:  # accelerate's wrapper of this method outlives `unprepare`
+            return torch_internals.call_traced(tracer, plain, (self, *args), kwargs)
+        return dispatcher.enter(tracer, self, name, args, kwargs)
+
     @torch_internals.never_a_graph
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
@@ -66,7 +80,7 @@ def _entry(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
             if kwargs.get("adapter_names") is None:
                 return plain(self, *args, **kwargs)
             torch_internals.break_graph("adapter_names becomes a tensor outside the graph")
-        return torch_internals.call_untraced(self._lora_fused.enter, self, name, args, kwargs)
+        return torch_internals.call_untraced(enter, self, args, kwargs)
 
     return method
 
@@ -108,7 +122,7 @@ def _wrapped_methods(plain: type) -> dict[str, Any]:
     return {name: functools.wraps(own)(_WRAPPERS[name](own, name)) for name, own in found.items()}
 
 
-class _Model(Mixin):
+class _Copyable(Mixin):
     _lora_fused: Dispatcher
 
     def _plain_attributes(self) -> dict[str, Any]:
@@ -124,13 +138,17 @@ class _Model(Mixin):
             inventory, runner = dispatcher.inventory, dispatcher.runner
             with dispatcher.lock:
                 inventory.keep_up()
-            compile_args = None if runner is None else runner.compile_args
-            prepare(twin, inventory.count or None, inventory.rank or None, compile_args)
+            _prepare(
+                twin, inventory.count or None, inventory.rank or None, runner and Runner(runner.compile_args)
+            )
         return twin
 
+
+class _Model(_Copyable):
     def __delattr__(self: Any, name: str) -> None:
         self._plain_class.__delattr__(self, name)
-        if name == "peft_config":  # the last step of `merge_and_unload` and `unload`
+        # The last step of `merge_and_unload` and `unload`, but also of deleting the last adapter.
+        if name == "peft_config" and not _has_lora(self):
             unprepare(self)
 
     def _replicate_for_data_parallel(self: Any) -> nn.Module:
@@ -161,7 +179,7 @@ class _Generator(_Model):
         result = self._plain_class._prepare_cache_for_generation(
             self, generation_config, model_kwargs, *args, **kwargs
         )
-        if dispatcher.runner is None or len(dispatcher.calls) != 1:
+        if dispatcher.runner is None or [call.generations for call in dispatcher.calls] != [1]:
             return result
         dispatcher.calls[0].eager = bool(generation_config.disable_compile)
         mode, rows, length = (*args, *kwargs.values())[:3]

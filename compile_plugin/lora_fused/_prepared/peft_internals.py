@@ -20,11 +20,11 @@ NO_ADAPTER = "__base__"
 SWITCHES = ("_active_adapter", "_disable_adapters", "merged_adapters")
 
 
-def core_of(model: nn.Module) -> nn.Module:
-    """The module below PEFT's wrappers, which is what gets compiled."""
+def down_to_core(model: nn.Module) -> list[nn.Module]:
+    """PEFT's wrappers, then the module below them, which is what gets compiled."""
     if isinstance(model, PeftModel):
-        return core_of(model.base_model)
-    return model.model if isinstance(model, BaseTuner) else model
+        return [model, *down_to_core(model.base_model)]
+    return [model, model.model] if isinstance(model, BaseTuner) else [model]
 
 
 def is_wrapper(module: nn.Module) -> bool:

@@ -41,6 +41,7 @@ class Routing:
     board: "Switchboard"
     slots: tuple[Tensor, ...]  # each row's first adapter, then its second, ...; -1 is none
     weights: tuple[Tensor, ...] | None = None
+    sequences: tuple[Tensor, ...] = ()  # the call's inputs whose tokens a layer may fold into the batch
     # For the layers that differ from their usual operands in this call.
     own: dict[Any, Operands] = field(default_factory=dict)
     for_peft: ForPeft | None = None  # None: the active adapters

@@ -16,6 +16,12 @@ class Mixin:
 
     _plain_class: type[nn.Module]
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """`type(model)(config)` makes a plain model."""
+        plain = self._plain_class
+        object.__setattr__(self, "__class__", plain)
+        plain.__init__(self, *args, **kwargs)  # type: ignore[arg-type]
+
     def _plain_attributes(self) -> dict[str, Any]:
         attributes = dict(self._plain_class.__getstate__(self))  # type: ignore[arg-type]
         del attributes[STATE]

@@ -99,8 +99,8 @@ class Reshaping(nn.Module):
         super().__init__()
         self.layer, self.rearrange = nn.Linear(24, 24), rearrange
 
-    def forward(self, x):
-        return self.layer(self.rearrange(self, x))
+    def forward(self, x, patches=None):
+        return self.layer(self.rearrange(self, x if patches is None else patches))
 
 
 def injected(rearrange):
@@ -121,7 +121,15 @@ def test_a_folded_batch_keeps_its_rows_adapters():
     assert report.counts["lora"] == 2
 
 
-@pytest.mark.parametrize("rearrange", [lambda _, x: x.transpose(0, 1), lambda _, x: x[0, :3]])
+def test_ragged_inputs_are_never_split_evenly():
+    fast, _ = injected(lambda _, patches: patches)
+    with pytest.raises(ValueError, match="expected the batch on its first axis"):
+        fast(randn(2, 4, 24), patches=randn(8, 24), adapter_names=["a0", "a1"])
+
+
+@pytest.mark.parametrize(
+    "rearrange", [lambda _, x: x.transpose(0, 1), lambda _, x: x[0, :3], lambda _, x: x[0]]
+)
 def test_an_input_whose_rows_are_not_the_batch_is_an_error(rearrange):
     fast, plain = injected(rearrange)
     x = randn(2, 4, 24)

@@ -104,6 +104,20 @@ def test_switching_adapters_between_steps():
     assert torch.equal(*tokens)
 
 
+def test_generating_inside_a_step_leaves_the_outer_cache_alone():
+    fast, plain = twins(llama().get_base_model(), options=QUICK)
+    batch, other, tokens = padded(), padded(), []
+    for model in (fast, plain):
+
+        def look_ahead(ids, scores, model=model):
+            with torch.compiler.set_stance("force_eager"):
+                model.generate(**other)
+            return scores
+
+        tokens.append(model.generate(**batch, logits_processor=[look_ahead]))
+    assert torch.equal(*tokens)
+
+
 @pytest.mark.parametrize("beams", [1, 2])
 def test_encoder_decoder(beams):
     config = transformers.T5Config(

@@ -207,7 +207,7 @@ def test_threads_keep_their_own_mixes_and_outputs(settings):
         assert_close(output.logits, plain(**batch, adapter_names=names).logits)
 
 
-def test_what_cuda_graphs_would_read_in_place_never_moves():
+def test_what_cuda_graphs_would_read_in_place_never_moves(tmp_path):
     places = []
 
     def backend(graph, inputs):
@@ -221,7 +221,11 @@ def test_what_cuda_graphs_would_read_in_place_never_moves():
 
     fast, plain = twins(llama((4, 8, 3)), backend=backend, options=None)
     for scale, names in enumerate((MIX, MIX[::-1])):
+        folder = saved_adapter(tmp_path / str(scale), 5 + scale)
         for model in (fast, plain):
+            model.delete_adapter("a2")
+            model.load_adapter(folder, adapter_name="a2")
+            hotswap_adapter(model, folder, "a1")
             lora_layers(model)[0].set_scale("a0", scale)
         assert_same_logits(fast, plain, adapter_names=names)
     first, second = ([tensor.data_ptr() for tensor in each] for each in places)

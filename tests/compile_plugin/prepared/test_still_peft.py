@@ -5,6 +5,7 @@ import gc
 import inspect
 import io
 import pickle
+import types
 import weakref
 
 import pytest
@@ -14,7 +15,7 @@ from peft import PeftModel, get_peft_model_state_dict
 from peft.utils.hotswap import hotswap_adapter_from_state_dict
 
 import lora_fused
-from peft_models import MIX, assert_same_logits, llama, prompt, saved_adapter, twins
+from peft_models import MIX, assert_same_logits, base_llama, llama, prompt, saved_adapter, twins
 from support import DEVICE, assert_close, no_compile
 
 pytestmark = pytest.mark.usefixtures("no_grad")
@@ -79,7 +80,7 @@ def test_a_saved_adapter_has_only_its_own_bytes_and_opens_in_plain_peft(tmp_path
 def test_writes_are_seen_by_the_next_call():
     fast, plain = twins(llama((4, 8, 3)))
     assert_same_logits(fast, plain, adapter_names=MIX)
-    other = llama((4, 8, 3)).state_dict()
+    other, kept = llama((4, 8, 3)).state_dict(), {}
 
     def rebind(model):
         for weight in adapter_weights(model):
@@ -89,7 +90,9 @@ def test_writes_are_seen_by_the_next_call():
         for write in (
             lambda model: [weight.mul_(2) for weight in adapter_weights(model)],
             lambda model: [weight.data.add_(0.01) for weight in adapter_weights(model)],
-            lambda model: [v.mul_(3) for key, v in model.state_dict().items() if ".a1." in key],
+            lambda model: [v.mul_(3) for key, v in model.state_dict().items() if "lora_" in key],
+            lambda model: [v.mul_(0.5) for v in kept.setdefault(model, model.state_dict()).values()],
+            lambda model: [v.mul_(1.5) for v in kept.pop(model).values()],
             lambda model: model.load_state_dict(other),
             lambda model: model.load_state_dict(llama_like(other), assign=True),
             lambda model: model.to(DEVICE),
@@ -102,6 +105,40 @@ def test_writes_are_seen_by_the_next_call():
             weight.data = weight.data * 5
         lora_fused.prepare(fast)
         assert_same_logits(fast, plain, adapter_names=MIX)
+
+
+def test_a_state_dict_leaves_narrow_adapters_in_their_bank():
+    fast, plain = prepared()
+    before = [weight.data_ptr() for weight in adapter_weights(fast)]
+    fast.state_dict()
+    assert_same_logits(fast, plain, adapter_names=MIX)
+    assert [weight.data_ptr() for weight in adapter_weights(fast)] == before
+
+
+def test_shared_memory_and_replaced_modules():
+    fast, plain = prepared()
+    part = torch.nn.Linear(4, 88, bias=False, device=DEVICE)
+    for change in (
+        lambda model: model.share_memory(),
+        lambda model: [weight.mul_(2) for weight in adapter_weights(model)],
+        lambda model: (
+            model.get_base_model().model.layers[0].mlp.up_proj.lora_B.update({"a0": copy.deepcopy(part)})
+        ),
+    ):
+        change(fast), change(plain)
+        assert_same_logits(fast, plain, adapter_names=MIX)
+    assert sum(not weight.is_shared() for weight in adapter_weights(fast)) <= 1
+
+
+def test_transformers_own_adapters_down_to_none(tmp_path):
+    folder, model = str(saved_adapter(tmp_path, 4)), base_llama().to(DEVICE)
+    plain = PeftModel.from_pretrained(copy.deepcopy(model), folder, adapter_name="new")
+    model.load_adapter(folder, adapter_name="old")
+    lora_fused.prepare(model)
+    model.delete_adapter("old")
+    model.load_adapter(folder, adapter_name="new")
+    assert_same_logits(model, plain, prompt(2), adapter_names=["new", "__base__"])
+    assert type(type(model)(model.config)) is type(plain.get_base_model())
 
 
 def test_a_hot_swap_that_changes_one_layer_and_no_scale():
@@ -193,6 +230,18 @@ def test_a_deep_copy_is_compiled_and_independent():
         assert_same_logits(twin, plain_twin, adapter_names=MIX)
     assert report.counts["lora"] == 7
     assert_same_logits(fast, plain, adapter_names=MIX)
+    assert_close(twin.state_dict(), plain_twin.state_dict(), 0)
+    assert list(twin.state_dict()) == list(plain.state_dict())
+    twin.set_adapter("a1"), plain_twin.set_adapter("a1")
+    assert_same_logits(twin.merge_and_unload(), plain_twin)
+
+
+def test_a_forward_wrapped_as_by_mixed_precision_training():
+    fast, plain = prepared()
+    forward = fast.forward.__func__
+    fast.forward = types.MethodType(lambda *args, **kwargs: forward(*args, **kwargs), fast)
+    assert_same_logits(copy.deepcopy(fast), plain, adapter_names=MIX)
+    assert_same_logits(lora_fused.unprepare(fast), plain, adapter_names=MIX)
 
 
 def test_unprepare_and_pickling_give_plain_peft():
