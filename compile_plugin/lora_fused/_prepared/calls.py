@@ -16,7 +16,7 @@ from lora_fused_patterns.rule import Declined
 from .. import _recompiles, _report
 from . import caches, peft_internals, planner
 from .inventory import Inventory
-from .mix import Mix, batch_size, columns, read_mix, sequence_inputs
+from .mix import Mix, batch_size, columns, names_in, read_mix, repeated, sequence_inputs
 from .routing import Routing
 from .runner import Purpose, Runner
 
@@ -103,8 +103,8 @@ class Dispatcher:
             inventory.refresh()
             call.routings.clear()
         if repeats not in call.routings or not call.generates:
-            mix = call.mix and [row for row in call.mix for _ in range(repeats)]
-            if mix and (gone := {name for row in mix for name, _ in row} - inventory.adapters.keys()):
+            mix = call.mix and repeated(call.mix, repeats)
+            if mix and (gone := names_in(mix) - inventory.adapters.keys()):
                 raise ValueError(f"adapter_names: {sorted(gone)} was deleted during the call")
             needs_grad = torch.is_grad_enabled() and not call.generates
             may_break = self.runner is not None and not self.runner.fullgraph and not call.tracer

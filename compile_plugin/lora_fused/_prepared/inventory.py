@@ -15,6 +15,7 @@ from lora_fused_patterns.torch_internals import owns_memory
 
 from . import layers, peft_internals
 from .routing import Switchboard
+from .subclassing import state_of
 
 
 @contextlib.contextmanager
@@ -100,7 +101,7 @@ class Inventory:
 
     def _dismiss(self, gone: Collection[Any]) -> None:
         for layer in gone:
-            if getattr(vars(layer).get("_lora_fused"), "board", None) is self.board:
+            if getattr(state_of(layer), "board", None) is self.board:
                 layers.dismiss(layer)
 
     @bookkeeping()

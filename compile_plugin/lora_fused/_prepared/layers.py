@@ -10,7 +10,7 @@ from lora_fused_patterns.torch_internals import mark_static
 
 from . import peft_internals
 from .bank import Bank
-from .mix import columns, is_weighted
+from .mix import columns, is_weighted, repeated
 from .routing import ForPeft, Operands, Routing, Switchboard
 from .subclassing import Mixin, extend, restore, state_of
 
@@ -94,8 +94,7 @@ def _repeats(x: Tensor, rows: int, routing: Routing) -> int:
 def _mixed_by_peft(
     layer: Any, for_peft: ForPeft, routing: Routing, x: Tensor, args: Any, kwargs: Any
 ) -> Tensor:
-    repeats = _repeats(x, len(for_peft.mix), routing)
-    mix = [row for row in for_peft.mix for _ in range(repeats)]
+    mix = repeated(for_peft.mix, _repeats(x, len(for_peft.mix), routing))
     parts = columns(mix)
     if len(parts) == 1 and not is_weighted(mix):
         return peft_internals.mixed_forward(layer, parts[0][0], x, args, kwargs)

@@ -41,7 +41,7 @@ def read_mix(adapter_names: object, known: Collection[str], rows: int | None) ->
             f"adapter_names: expected its length to be the batch size ({rows}), got {len(adapter_names)}"
         )
     mix = [_read_row(item) for item in adapter_names]
-    if unknown := {name for row in mix for name, _ in row if name not in known}:
+    if unknown := {name for name in names_in(mix) if name not in known}:
         raise ValueError(
             f"adapter_names: no adapter is named {', '.join(sorted(map(repr, unknown)))}; "
             f"expected {NO_ADAPTER!r} or one of {list(known)}"
@@ -58,6 +58,14 @@ def _read_row(item: object) -> Row:
         if not isinstance(weight, numbers.Real) or not math.isfinite(weight):
             raise ValueError(f"adapter_names: expected a finite number as {name!r}'s weight, got {weight!r}")
     return tuple((name, float(weight)) for name, weight in item.items() if name != NO_ADAPTER)
+
+
+def names_in(mix: Mix) -> set[str]:
+    return {name for row in mix for name, _ in row}
+
+
+def repeated(mix: Mix, times: int) -> Mix:
+    return [row for row in mix for _ in range(times)]
 
 
 def columns(mix: Mix) -> list[tuple[list[str], list[float]]]:

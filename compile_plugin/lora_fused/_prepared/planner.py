@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import peft_internals
 from .inventory import Inventory, bookkeeping
-from .mix import Mix, columns, is_weighted
+from .mix import Mix, columns, is_weighted, names_in
 from .routing import ForPeft, Operands, Routing, this_thread
 
 
@@ -52,7 +52,7 @@ def plan(inventory: Inventory, mix: Mix | None, needs_grad: bool, outside_graph:
 def _names_in_use(inventory: Inventory, mix: Mix | None) -> Collection[str]:
     if inventory.disabled:
         return ()
-    return inventory.active if mix is None else {name for row in mix for name, _ in row}
+    return inventory.active if mix is None else names_in(mix)
 
 
 def _upload(values: list[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
