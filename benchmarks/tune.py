@@ -13,9 +13,9 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from lora_fused._demo import relative_error
-from lora_fused_kernels.lora.gpu.hardware import block_for, hardware
+from lora_fused_kernels.gpu.hardware import Tiles, block_for, hardware
 from lora_fused_kernels.lora.gpu.projection import project
-from lora_fused_kernels.lora.gpu.tuning import Plan, Tiles, plan_projection
+from lora_fused_kernels.lora.gpu.tuning import Plan, plan_projection
 from lora_fused_kernels.lora.problem import Projection
 
 from .layer import COPIES, GROUPS, random_group

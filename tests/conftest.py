@@ -1,10 +1,20 @@
+import gc
 import os
+import sys
 
 import pytest
 import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are defined
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # the workers already share the cores
+
+
+def pytest_collection_finish():
+    """Tracing makes many short-lived objects, and each full collection would walk all that was imported."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
@@ -17,3 +27,16 @@ def fresh_compiler():
 def no_grad():
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(params=["default", "triton"])
+def backend(request, monkeypatch):
+    """On a CPU, "triton" sends the ops to the real kernels in the interpreter."""
+    if request.param == "triton":
+        if torch.cuda.is_available():
+            pytest.skip("Triton is the default here")
+        pytest.importorskip("triton")
+        for name, module in list(sys.modules.items()):
+            if name.startswith("lora_fused_kernels.") and hasattr(module, "uses_triton"):
+                monkeypatch.setattr(module, "uses_triton", lambda *args: True)
+    return request.param

@@ -10,6 +10,7 @@ import torch
 
 LIBRARY = torch.library.Library("lora_fused", "DEF")
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def define_opaque(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:

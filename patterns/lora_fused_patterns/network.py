@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import torch
 
 from lora_fused_kernels.library import FLOAT_DTYPES
-from lora_fused_kernels.lora.routing import ERROR, IGNORE
+from lora_fused_kernels.routing import ERROR, IGNORE
 
 from .canonical import Cast, Equals, Gather, Iota, OneHot, Product, Reshape, Value, Where, is_view, widens
 from .sizes import Size, quotient

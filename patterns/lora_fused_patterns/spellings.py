@@ -9,7 +9,8 @@ from typing import Any, Protocol
 
 import torch
 
-from lora_fused_kernels.lora.routing import ERROR, WRAP
+from lora_fused_kernels.library import INDEX_DTYPES
+from lora_fused_kernels.routing import ERROR, WRAP
 
 from .canonical import (
     Add,
@@ -29,8 +30,6 @@ from .canonical import (
     Zeros,
 )
 from .sizes import Size, quotient
-
-INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 class Call(Protocol):

@@ -21,29 +21,29 @@ LESSONS = {
 }
 
 
-def load_base():
-    return AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).to(DEVICE)
-
-
-def train_and_save(tokenizer, rank, text, folder):
-    model = get_peft_model(
-        load_base(), LoraConfig(r=rank, target_modules="all-linear", task_type="CAUSAL_LM")
+def load_base(layers):
+    return AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, num_hidden_layers=layers).to(
+        DEVICE
     )
+
+
+def train_and_save(base, tokenizer, rank, text, folder):
+    model = get_peft_model(base, LoraConfig(r=rank, target_modules="all-linear", task_type="CAUSAL_LM"))
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-3)
     tokens = tokenizer(text, return_tensors="pt").input_ids.to(DEVICE)
-    for _ in range(3):
+    for _ in range(max(3, 36 // base.config.num_hidden_layers)):  # a cut model has more to learn
         model(input_ids=tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
     model.save_pretrained(folder)
 
 
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
+@pytest.fixture(scope="module", params=[3, pytest.param(30, marks=pytest.mark.slow)], ids="{} layers".format)
+def trained(request, tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("adapters"), AutoTokenizer.from_pretrained(NAME)
     for name, (rank, text) in LESSONS.items():
-        train_and_save(tokenizer, rank, text, folder / name)
-    model = PeftModel.from_pretrained(load_base(), folder / "sql", adapter_name="sql")
+        train_and_save(load_base(request.param), tokenizer, rank, text, folder / name)
+    model = PeftModel.from_pretrained(load_base(request.param), folder / "sql", adapter_name="sql")
     model.load_adapter(folder / "french", adapter_name="french")
     prompts = ["SELECT name FROM", "Bonjour, comment", "Hello"]
     return model.eval(), tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt").to(DEVICE)
@@ -57,7 +57,7 @@ def test_trained_adapters_give_eagers_logits(trained, no_grad):
         want = model(**batch, **routing).logits
         with lora_fused.capture() as report:
             assert_close(fast(**batch, **routing).logits, want)
-        assert report.counts["lora"] == 210
+        assert report.counts["lora"] == 7 * model.config.num_hidden_layers
         assert (want - plain)[:2].abs().amax((1, 2)).min() > 1  # the adapters did learn
 
 
@@ -69,5 +69,6 @@ def test_changing_mixes_generate_plain_pefts_tokens(trained):
             tokens = fast.generate(**call, do_sample=False)
             assert torch.equal(tokens, plain.generate(**call, do_sample=False))
             texts.add(str(tokens.tolist()))
-    assert (len(report.graphs), report.counts["lora"]) == (2, 2 * 210)  # the prompt and a step
+    places = 7 * plain.config.num_hidden_layers
+    assert (len(report.graphs), report.counts["lora"]) == (2, 2 * places)  # the prompt and a step
     assert len(texts) == 3

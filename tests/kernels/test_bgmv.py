@@ -5,22 +5,11 @@ import torch
 import torch.nn.functional as F
 
 from lora_fused import ops
-from lora_fused_kernels.lora import gather_matmul, routing
+from lora_fused_kernels import routing
+from lora_fused_kernels.lora import gather_matmul
 from support import DEVICE, assert_close, ints, needs_gpu, randint, randn, run_python
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
-
-
-@pytest.fixture(params=["default", "triton"])
-def backend(request, monkeypatch):
-    """On a CPU, "triton" sends the ops to the real kernels in the interpreter."""
-    if request.param == "triton":
-        if DEVICE == "cuda":
-            pytest.skip("Triton is the default here")
-        pytest.importorskip("triton")
-        for module in (gather_matmul, routing):
-            monkeypatch.setattr(module, "uses_triton", lambda *args: True)
-    return request.param
 
 
 def product(x, bank, ids):

@@ -27,7 +27,8 @@ def build_everything(name):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from lora_fused_kernels.lora.gpu import gather_matmul, hardware, routing
+    from lora_fused_kernels.gpu import hardware, routing
+    from lora_fused_kernels.lora.gpu import gather_matmul
     from lora_fused_kernels.lora.gpu import projection as launches
     from lora_problems import projection
 
@@ -51,7 +52,7 @@ def build_everything(name):
 
     triton.runtime.JITFunction.__getitem__ = build
     slots = torch.zeros(4, dtype=torch.int32)
-    routing.route(slots.long(), slots > 0, 3, -3, wrap=True)
+    routing.route(slots.long(), slots > 0, 3, -3, wrap=True, what="token")
     routing.group_rows(slots)
     f16, bf16, f32 = torch.float16, torch.bfloat16, torch.float32
     for dtype, adapter_dtype in ((f16, f16), (bf16, bf16), (f32, f32), (f16, f32), (bf16, f32)):

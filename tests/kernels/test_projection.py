@@ -5,7 +5,7 @@ import torch
 
 from lora_fused_kernels.lora import projection as op
 from lora_fused_kernels.lora.problem import Projection
-from lora_fused_kernels.lora.routing import group_rows
+from lora_fused_kernels.routing import group_rows
 from lora_problems import expected, projection
 from support import DEVICE, assert_close, needs_gpu, randn, rms_error
 

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..library import FLOAT_DTYPES
+from ..arguments import check_int, check_shape, check_tensor
+from ..library import FLOAT_DTYPES, INDEX_DTYPES
+from ..routing import MINUS_ONE, group_rows, route, worth_grouping
 from .gather_matmul import gather_matmul
-from .routing import MINUS_ONE, group_rows, route, worth_grouping
 
 
 def bgmv(inputs: Tensor, loras: Tensor, idxs: Tensor) -> Tensor:
@@ -55,11 +56,8 @@ def bgmv_expand_slice(
     """As `bgmv_expand`, with the product in the `slice_size` columns from `slice_offset` on."""
     bank = _checked_bank(inputs, lora_b_weights, "lora_b_weights", lora_indices_tensor, "lora_indices_tensor")
     _check_output(output_tensor, inputs)
-    for name, value in (("slice_offset", slice_offset), ("slice_size", slice_size)):
-        if not isinstance(value, int | torch.SymInt):
-            raise TypeError(f"{name}: expected an int, got {type(value).__name__}")
-        if value < 0:
-            raise ValueError(f"{name}: expected 0 or more, got {value}")
+    check_int("slice_offset", slice_offset)
+    check_int("slice_size", slice_size)
     if slice_offset + slice_size > output_tensor.shape[1]:
         raise ValueError(
             f"slice_offset + slice_size: expected at most output_tensor's width, {output_tensor.shape[1]}, "
@@ -96,21 +94,11 @@ def _multiply(
     return out
 
 
-def _check_tensor(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], inputs: Tensor) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name}: expected a tensor, got {type(value).__name__}")
-    if value.dtype not in dtypes:
-        raise TypeError(f"{name}: expected one of the dtypes {dtypes}, got {value.dtype}")
-    if value.device != inputs.device:
-        raise ValueError(f"{name}: expected the device of inputs, {inputs.device}, got {value.device}")
-
-
 def _checked_bank(inputs: Tensor, bank: Tensor, bank_name: str, indices: Tensor, indices_name: str) -> Tensor:
-    _check_tensor("inputs", inputs, FLOAT_DTYPES, inputs)
-    _check_tensor(bank_name, bank, FLOAT_DTYPES, inputs)
-    _check_tensor(indices_name, indices, (torch.int32, torch.int64), inputs)
-    if inputs.dim() != 2:
-        raise ValueError(f"inputs: expected the shape [tokens, in], got {list(inputs.shape)}")
+    check_tensor("inputs", inputs, FLOAT_DTYPES, ("inputs", inputs))
+    check_tensor(bank_name, bank, FLOAT_DTYPES, ("inputs", inputs))
+    check_tensor(indices_name, indices, INDEX_DTYPES, ("inputs", inputs))
+    check_shape("inputs", inputs, ("tokens", "in"))
     tokens, depth = inputs.shape
     matrices = bank[:, 0] if bank.dim() == 4 and bank.shape[1] == 1 else bank
     if matrices.dim() != 3 or matrices.shape[2] != depth:
@@ -118,13 +106,12 @@ def _checked_bank(inputs: Tensor, bank: Tensor, bank_name: str, indices: Tensor,
             f"{bank_name}: expected the shape [adapters, out, {depth}] or [adapters, 1, out, {depth}], "
             f"got {list(bank.shape)}"
         )
-    if indices.dim() != 1 or indices.shape[0] != tokens:
-        raise ValueError(f"{indices_name}: expected the shape [{tokens}], got {list(indices.shape)}")
+    check_shape(indices_name, indices, (tokens,))
     return matrices
 
 
 def _check_output(output: Tensor, inputs: Tensor) -> None:
-    _check_tensor("output_tensor", output, FLOAT_DTYPES, inputs)
+    check_tensor("output_tensor", output, FLOAT_DTYPES, ("inputs", inputs))
     tokens = inputs.shape[0]
     if output.dim() != 2 or not (output.shape[0] == tokens or output.shape[0] == 1 or tokens == 1):
         raise ValueError(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-from lora_fused_kernels.lora import routing
+from lora_fused_kernels import routing
 from lora_fused_kernels.lora.problem import MAX_FUSED_RANK, MAX_SEPARATE_ADAPTERS
 
 from ..builder import Builder

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from lora_fused_kernels.lora.problem import MAX_FUSED_RANK
-from lora_fused_kernels.lora.routing import WRAP
+from lora_fused_kernels.routing import WRAP
 
 from ..canonical import Add, Cast, Equals, Gather, Integers, Scatter, Value, Where, Zeros, widens
 from ..network import Axis, Factor, Labels, Mask, Network

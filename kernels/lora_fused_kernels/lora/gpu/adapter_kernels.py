@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .tiles import pick, product_tile, route_tile
+from ...gpu.tiles import pick, product_tile, route_tile
 
 
 @triton.jit

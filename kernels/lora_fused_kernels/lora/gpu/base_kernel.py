@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .tiles import pick
+from ...gpu.tiles import pick
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -7,10 +7,19 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from ...gpu.hardware import (
+    TRITON_DTYPES,
+    Hardware,
+    block_for,
+    ceil_div,
+    dot_precision,
+    hardware,
+    launch,
+    table,
+)
 from ..problem import Projection
 from .adapter_kernels import lora_fused_delta, lora_fused_shrink
 from .base_kernel import lora_fused_base_gemm
-from .hardware import TRITON_DTYPES, Hardware, block_for, ceil_div, dot_precision, hardware, launch, table
 from .tuning import Plan, Tiles, plan_projection
 
 

@@ -4,17 +4,9 @@ from typing import NamedTuple
 
 import torch
 
+from ...gpu.hardware import Hardware, Tiles, block_for, ceil_div, fit
+from ...routing import TILE_TOKENS
 from ..problem import Projection
-from ..routing import TILE_TOKENS
-from .hardware import Hardware, block_for, ceil_div
-
-
-class Tiles(NamedTuple):
-    tokens: int
-    width: int
-    depth: int
-    warps: int
-    stages: int
 
 
 class Plan(NamedTuple):
@@ -22,18 +14,6 @@ class Plan(NamedTuple):
     programs: int  # about this many share the adapters' work
     splits: int  # K-parts of a shrink launched apart; 0 does it inside the delta kernel
     gemm: Tiles | None  # None leaves the base to cuBLAS
-
-
-def _fit(tiles: Tiles, bytes_per_depth: int, budget: int) -> Tiles:
-    """Shorten the pipeline until its buffers fit in shared memory."""
-    while tiles.depth * tiles.stages * bytes_per_depth > budget:
-        if tiles.stages > 3 or (tiles.depth == 16 and tiles.stages > 1):
-            tiles = tiles._replace(stages=tiles.stages - 1)
-        elif tiles.depth > 16:
-            tiles = tiles._replace(depth=tiles.depth // 2)
-        else:
-            break
-    return tiles
 
 
 def _gemm_tiles(p: Projection, card: Hardware) -> Tiles | None:
@@ -57,7 +37,7 @@ def _gemm_tiles(p: Projection, card: Hardware) -> Tiles | None:
     else:
         tiles = Tiles(block_t, 64, 128, 4, 5) if block_t == 16 else Tiles(block_t, 128, 64, 4, 5)
     tiles = tiles._replace(depth=min(tiles.depth, block_for(depth)))
-    return _fit(tiles, (tiles.tokens + tiles.width) * p.x.itemsize, card.shared_memory)
+    return fit(tiles, (tiles.tokens + tiles.width) * p.x.itemsize, card.shared_memory)
 
 
 def _most_groups(p: Projection) -> int:
@@ -83,7 +63,7 @@ def plan_projection(p: Projection, card: Hardware) -> Plan:
     ranks_at_once = block_r * (p.per_sibling if p.slots is None else 1)
     width = min(tiles.width, block_for(max(p.widths)), max(16, block_for(4096 // ranks_at_once)))
     tiles = tiles._replace(width=width, depth=min(tiles.depth, block_for(depth)))
-    tiles = _fit(tiles, (block_t + block_r) * itemsize, card.shared_memory)
+    tiles = fit(tiles, (block_t + block_r) * itemsize, card.shared_memory)
     splits = min(splits, ceil_div(depth, tiles.depth))
     return Plan(tiles, programs, splits if splits > 1 else 0, gemm)
 
@@ -95,4 +75,4 @@ def gather_tiles(tokens: int, width: int, depth: int, itemsize: int, card: Hardw
     if depth > width and tokens > 1024:
         block_n = min(block_for(width), 64)  # x is then worth reading only once
     tiles = Tiles(block_t, block_n, block_k, 4, 4 if depth > block_k else 1)
-    return _fit(tiles, (block_t + block_n) * itemsize, card.shared_memory)
+    return fit(tiles, (block_t + block_n) * itemsize, card.shared_memory)

@@ -1,4 +1,4 @@
-"""Checking and grouping adapter indices on the device, with no host synchronisation."""
+"""Checking and grouping indices on the device, with no host synchronisation."""
 
 import torch
 import triton
@@ -24,17 +24,15 @@ def lora_fused_route(
     rows: tl.tensor,
     count: tl.tensor,
     lowest: tl.tensor,
-    CHECK: tl.constexpr,
+    ERROR: tl.constexpr,
     WRAP: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = row < rows
     ids = tl.load(ids_ptr + row * ids_stride, inside, 0).to(tl.int64)
-    if CHECK:
-        tl.device_assert(
-            ~inside | ((ids >= lowest) & (ids < count)), "lora_fused: adapter index out of range"
-        )
+    if ERROR is not None:
+        tl.device_assert(~inside | ((ids >= lowest) & (ids < count)), ERROR)
     if WRAP:
         ids = tl.where(ids < 0, ids + count, ids)
     used = (ids >= 0) & (ids < count)
@@ -58,14 +56,15 @@ def lora_fused_group_rows(
     tl.store(order_ptr + tl.sum(before, 1), row, row < rows)
 
 
-def route(ids: Tensor, keep: Tensor | None, count: int, lowest: int | None, wrap: bool) -> Tensor:
+def route(ids: Tensor, keep: Tensor | None, count: int, lowest: int | None, wrap: bool, what: str) -> Tensor:
     rows = ids.shape[0]
     slots = ids.new_empty(rows, dtype=torch.int32)
     strides = ids.stride(0), 0 if keep is None else keep.stride(0)
     launch(
         lora_fused_route, ceil_div(rows, _ROUTE_BLOCK), ids.device,
         ids, keep, slots, *strides, rows, count, lowest or 0,
-        CHECK=lowest is not None, WRAP=wrap, BLOCK=_ROUTE_BLOCK,
+        ERROR=None if lowest is None else f"lora_fused: {what} out of range",
+        WRAP=wrap, BLOCK=_ROUTE_BLOCK,
     )  # fmt: skip
     return slots
 

@@ -1,9 +1,9 @@
-"""From adapter indices to what the kernels take: checked slots, and an order that groups them."""
+"""From indices to what the kernels take: checked slots, and an order that groups them."""
 
 import torch
 from torch import Tensor
 
-from ..library import define_opaque, uses_triton
+from .library import define_opaque, uses_triton
 
 # What an index below zero means in the source.
 WRAP = "wrap"  # bank[i] counts from the end
@@ -15,16 +15,18 @@ IGNORE = "ignore"  # a mask: whatever is out of range selects nothing
 TILE_TOKENS = 32
 
 
-def _route(ids: Tensor, keep: Tensor | None, count: int, negative: str) -> Tensor:
-    """int32 slots in [-1, count), with -1 where `keep` is false."""
+def _route(
+    ids: Tensor, keep: Tensor | None, count: int, negative: str, what: str = "adapter index"
+) -> Tensor:
+    """int32 slots in [-1, count), with -1 where `keep` is false. An error calls an index `what`."""
     lowest = {WRAP: -count, ERROR: 0, MINUS_ONE: -1, IGNORE: None}[negative]
     if uses_triton(ids.device):
         from .gpu import routing
 
-        return routing.route(ids, keep, count, lowest, wrap=negative == WRAP)
+        return routing.route(ids, keep, count, lowest, wrap=negative == WRAP, what=what)
     ids = ids.long()
     if lowest is not None and (bad := ids[(ids < lowest) | (ids >= count)]).numel():
-        raise IndexError(f"adapter index {bad[0].item()} is out of range: expected {lowest} to {count - 1}")
+        raise IndexError(f"{what} {bad[0].item()} is out of range: expected {lowest} to {count - 1}")
     if negative == WRAP:
         ids = torch.where(ids < 0, ids + count, ids)
     used = (ids >= 0) & (ids < count)
@@ -45,7 +47,9 @@ def _one_for_each_row(rows: Tensor, *_: object) -> Tensor:
 
 
 route = define_opaque(
-    "route(Tensor ids, Tensor? keep, SymInt count, str negative) -> Tensor", _route, _one_for_each_row
+    'route(Tensor ids, Tensor? keep, SymInt count, str negative, str what="adapter index") -> Tensor',
+    _route,
+    _one_for_each_row,
 )
 group_rows = define_opaque("group_rows(Tensor slots) -> Tensor", _group_rows, _one_for_each_row)
 

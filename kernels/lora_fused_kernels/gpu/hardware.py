@@ -16,6 +16,14 @@ class Hardware(NamedTuple):
     dependent_launch: bool
 
 
+class Tiles(NamedTuple):
+    tokens: int
+    width: int
+    depth: int
+    warps: int
+    stages: int
+
+
 @functools.cache
 def hardware(device: torch.device) -> Hardware:
     if device.type != "cuda":  # Triton's interpreter
@@ -25,6 +33,18 @@ def hardware(device: torch.device) -> Hardware:
         return Hardware(card.multi_processor_count, 64 * 1024, tf32=False, dependent_launch=False)
     shared = card.shared_memory_per_block_optin
     return Hardware(card.multi_processor_count, shared, card.major >= 8, card.major >= 9)
+
+
+def fit(tiles: Tiles, bytes_per_depth: int, budget: int) -> Tiles:
+    """Shorten the pipeline until its buffers fit in shared memory."""
+    while tiles.depth * tiles.stages * bytes_per_depth > budget:
+        if tiles.stages > 3 or (tiles.depth == 16 and tiles.stages > 1):
+            tiles = tiles._replace(stages=tiles.stages - 1)
+        elif tiles.depth > 16:
+            tiles = tiles._replace(depth=tiles.depth // 2)
+        else:
+            break
+    return tiles
 
 
 def dot_precision(card: Hardware, out_dtype: torch.dtype) -> str:
@@ -62,6 +82,10 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
 def block_for(size: int) -> int:
     """The smallest tile side that holds `size` and that `tl.dot` takes."""
-    return max(16, 1 << (size - 1).bit_length())
+    return max(16, power_of_two(size))

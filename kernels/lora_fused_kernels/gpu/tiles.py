@@ -1,4 +1,4 @@
-"""Device functions that the LoRA kernels share."""
+"""Device functions that the matmul kernels share."""
 
 import triton
 import triton.language as tl
