@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from lora_fused_kernels.library import TRITON
 from lora_fused_kernels.lora import projection
 from lora_fused_kernels.lora.problem import Projection
 from lora_fused_patterns import torch_internals
@@ -40,7 +41,7 @@ def _triton_calls(nodes: Iterable[fx.Node]) -> set[tuple[Any, torch.device]]:
     for node in (node for node in nodes if node.target is projection.project):
         arguments: Any = fx.node.map_arg(node.args, example)
         p = Projection(*arguments)
-        if projection.implementation(p, example(node)[0].requires_grad) == projection.TRITON:
+        if projection.implementation(p, example(node)[0].requires_grad) == TRITON:
             calls.add((fx.node.map_aggregate(arguments, _described), p.x.device))
     return calls
 

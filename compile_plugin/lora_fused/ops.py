@@ -1,5 +1,14 @@
 """The kernels, callable without `torch.compile`."""
 
+from lora_fused_kernels.embedding.public import bgmv_embed, embedding, embedding_backward
 from lora_fused_kernels.lora.bgmv import bgmv, bgmv_expand, bgmv_expand_slice, bgmv_shrink
 
-__all__ = ["bgmv", "bgmv_expand", "bgmv_expand_slice", "bgmv_shrink"]
+__all__ = [
+    "bgmv",
+    "bgmv_embed",
+    "bgmv_expand",
+    "bgmv_expand_slice",
+    "bgmv_shrink",
+    "embedding",
+    "embedding_backward",
+]

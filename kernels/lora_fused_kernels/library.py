@@ -12,6 +12,12 @@ LIBRARY = torch.library.Library("lora_fused", "DEF")
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
 
+# How an op runs, as the report names it.
+TRITON = "triton"
+GROUPED = "grouped matmuls"
+PLAIN = "plain PyTorch"
+DECOMPOSED = "decomposed"
+
 
 def define_opaque(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """An op that compilers call as it is. `custom_op` would add a Python layer to each call."""

@@ -41,6 +41,10 @@ class Builder:
         self.created.append(node)
         return node
 
+    def call_for_two(self, target: Callable[..., Any], *args: Any) -> tuple[fx.Node, fx.Node]:
+        both = self.call(target, *args)
+        return self.call(operator.getitem, both, 0), self.call(operator.getitem, both, 1)
+
     def once(self, key: Hashable, make: Callable[[], Any]) -> Any:
         """Build something once for the whole graph."""
         if key in self._made_earlier:

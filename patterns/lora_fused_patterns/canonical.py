@@ -112,6 +112,41 @@ class Gather:
 
 
 @dataclass(frozen=True)
+class Lookup:
+    """A gather that is no product: on several leading axes at once, or with a gradient of its own."""
+
+    table: Value
+    indices: tuple[Value, ...]
+    negative: str
+    padding_idx: int = -1
+    by_frequency: bool = False
+
+
+@dataclass(frozen=True)
+class Select:
+    """One entry of the first axis."""
+
+    source: Value
+    position: int
+
+
+@dataclass(frozen=True)
+class Concat:
+    parts: tuple[Value, ...]
+    axis: int
+
+
+@dataclass(frozen=True)
+class MaskedWrite:
+    """`target` with the elements of `source`, in turn, where `mask` is true."""
+
+    target: Value
+    mask: Value
+    source: Value
+    uses_all: bool  # elements left over are an error
+
+
+@dataclass(frozen=True)
 class Scatter:
     """`target` with the rows `index` of its first axis replaced by `rows`, or increased by them."""
 
@@ -119,6 +154,7 @@ class Scatter:
     index: Value
     rows: Value
     adds: bool
+    negative: str
 
 
 @dataclass(frozen=True)
@@ -149,13 +185,15 @@ class Zeros:
     pass
 
 
-Op = Product | Reshape | Cast | Add | Where | Gather | Scatter | OneHot | Equals | Iota | Integers | Zeros
+Indexing = Gather | Lookup | Select | Concat | MaskedWrite | Scatter | OneHot
+Op = Product | Reshape | Cast | Add | Where | Indexing | Equals | Iota | Integers | Zeros
 
 
 def operands(op: Op) -> list[Value]:
     if isinstance(op, Product):
         return [value for value, _ in op.operands]
-    return [item for item in vars(op).values() if isinstance(item, Value)]
+    fields = (item if isinstance(item, tuple) else (item,) for item in vars(op).values())
+    return [item for items in fields for item in items if isinstance(item, Value)]
 
 
 def is_view(op: Op | None) -> bool:

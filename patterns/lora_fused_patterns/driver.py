@@ -10,6 +10,7 @@ from torch import fx
 from . import effects
 from .builder import Builder
 from .canonical import Value
+from .embedding.rule import find_embeddings
 from .lora.rule import find_lora
 from .region import late_inputs
 from .rule import Declined, Match, Rewrite, Rule, module_path, source_line
@@ -18,7 +19,7 @@ from .torch_internals import example, faking, is_dynamo_signal
 from .view import GraphView
 
 FAMILIES = ("lora", "embedding", "merge")
-RULES: dict[str, Rule] = {"lora": find_lora}
+RULES: dict[str, Rule] = {"lora": find_lora, "embedding": find_embeddings}
 
 
 @dataclass
@@ -46,6 +47,7 @@ class _Pass:
         self._module, self._family, self._strict, self._outcome = module, family, strict, outcome
         self._made: dict[Hashable, Any] = {}
         self._replaced: set[Value] = set()
+        self._still_read: set[Value] = set()
         self._moved: set[fx.Node] = set()
 
     def run(self, rule: Rule) -> None:
@@ -105,6 +107,7 @@ class _Pass:
         self._made.update(builder.made)
         self._outcome.fixed_routing |= match.fixed_routing
         self._replaced |= region.values()
+        self._still_read |= {factor.value for factor in region.inputs}
         view.position.update(dict.fromkeys(builder.created, region.position))
         for node, new, root in zip(nodes, results, region.roots, strict=True):
             for handle in view.handles(root):
@@ -119,17 +122,18 @@ class _Pass:
     def _sweep(self, view: GraphView) -> None:
         """Drop the replaced writes, and whatever was computed only for replaced nodes."""
         orphans = {value.origin for value in self._replaced}
+        erased: set[fx.Node] = set()
         for value in reversed(view.values):
             node = value.origin
-            if node not in orphans:
-                continue
             if value.is_write:
-                if value not in self._replaced:
+                is_read = value in self._still_read or any(user.origin not in erased for user in value.users)
+                if value not in self._replaced and (is_read or not value.users):
                     continue
                 node.replace_all_uses_with(node.args[0])  # type: ignore[arg-type]  # only its shape is still read
-            elif node.users or not (value in self._replaced or _is_plumbing(value)):
+            elif node not in orphans or node.users or not (value in self._replaced or _is_plumbing(value)):
                 continue
             orphans.update(node.all_input_nodes)
+            erased.add(node)
             view.graph.erase_node(node)
 
 

@@ -151,7 +151,7 @@ class Network:
         if isinstance(op, Cast):
             floats = op.source.dtype in FLOAT_DTYPES and factor.value.dtype in FLOAT_DTYPES
             return factor.input(op.source, factor.axes) if floats or any_cast else None
-        if isinstance(op, Product) and is_view(op) and (inputs := self._operands(factor, op)):
+        if isinstance(op, Product) and is_view(op) and (inputs := self.operands(factor, op)):
             return inputs[0][0]
         return None
 
@@ -200,7 +200,7 @@ class Network:
             return False
         if source := self.look_through(factor):
             self.factors.append(source)
-        elif isinstance(op, Product) and (inputs := self._operands(factor, op)):
+        elif isinstance(op, Product) and (inputs := self.operands(factor, op)):
             self.scale *= op.scale
             self.summed += inputs[1]
             self.matmuls += [value] * op.contracts
@@ -220,7 +220,7 @@ class Network:
         self.note(factor)
         return True
 
-    def _operands(self, factor: Factor, op: Product) -> tuple[list[Factor], list[int]] | None:
+    def operands(self, factor: Factor, op: Product) -> tuple[list[Factor], list[int]] | None:
         """A product's operands in our labels, and the new labels that it sums over."""
         ours: dict[Hashable, Axis] = {}
         for theirs, axis in zip(op.result, factor.axes, strict=True):

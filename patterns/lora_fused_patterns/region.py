@@ -8,11 +8,12 @@ import networkx as nx
 from torch import fx
 
 from . import effects
-from .canonical import Value
+from .canonical import Integers, Value
 from .network import Factor
+from .torch_internals import is_plain_tensor
 from .view import GraphView
 
-_CHANGED = "an input is changed in place while the adapter is being applied"
+_CHANGED = "an input is changed in place between its first and its last step"
 _LATE = "an input is ready only after the first result is needed"
 
 
@@ -51,6 +52,16 @@ def obstacle(view: GraphView, region: Region) -> str | None:
             return _LATE
         if any(view.writes_between(source, position - 1, value.position) for source in value.inputs):
             return _CHANGED
+    return None
+
+
+def unreadable_input(region: Region) -> str | None:
+    """Why an op cannot be given one of the inputs, if it cannot."""
+    for value in (factor.value for factor in region.inputs if not isinstance(factor.value.op, Integers)):
+        if value.node is None:
+            return "an operand is made inside a larger operation"
+        if value.is_tensor and not is_plain_tensor(value.example):
+            return f"an operand is a {type(value.example).__name__}, not a plain tensor"
     return None
 
 

@@ -10,21 +10,17 @@ from typing import Any, Protocol
 import torch
 
 from lora_fused_kernels.library import INDEX_DTYPES
-from lora_fused_kernels.routing import ERROR, WRAP
 
 from .canonical import (
     Add,
     Cast,
     Equals,
-    Gather,
     Integers,
     Iota,
     LocalAxes,
-    OneHot,
     Op,
     Product,
     Reshape,
-    Scatter,
     Value,
     Where,
     Zeros,
@@ -116,13 +112,16 @@ def _dropout(call: Call, input: Value, p: Any = 0.5, training: Any = True, inpla
 
 @reads("to", "_to_copy", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool")
 def _cast(call: Call, input: Value, *args: Any, **kwargs: Any) -> Op | None:
-    if not is_tensor(input) or input.example.device != call.result.example.device:
+    if not is_tensor(input):
         return None
+    if input.example.device != call.result.example.device:
+        # A constant is made again on whichever device needs it.
+        return input.op if isinstance(input.op, Integers) and call.result.dtype in INDEX_DTYPES else None
     return Reshape(input) if input.dtype == call.result.dtype else Cast(input)
 
 
 @reads("permute")
-def _permute(call: Call, input: Value, *axes: Any, dims: Any = None) -> Op | None:
+def permute(call: Call, input: Value, *axes: Any, dims: Any = None) -> Op | None:
     order = dims or (axes[0] if axes and isinstance(axes[0], Sequence) else axes)
     rank = len(input.shape)
     return einsum([(input, range(rank))], [axis % rank for axis in order]) if all_ints(order) else None
@@ -134,7 +133,7 @@ def _transpose(call: Call, input: Value, dim0: Any, dim1: Any) -> Op | None:
     if not order or not all_ints((dim0, dim1)):
         return None
     order[dim0], order[dim1] = order[dim1], order[dim0]
-    return _permute(call, input, order)
+    return permute(call, input, order)
 
 
 @reads("movedim", "moveaxis")
@@ -143,12 +142,12 @@ def _movedim(call: Call, input: Value, source: Any, destination: Any) -> Op | No
     if not order or not all_ints((source, destination)):
         return None
     order.insert(destination % len(input.shape), order.pop(source))
-    return _permute(call, input, order)
+    return permute(call, input, order)
 
 
 @reads("t")
 def _reverse_axes(call: Call, input: Value) -> Op | None:
-    return _permute(call, input, range(len(input.shape))[::-1])
+    return permute(call, input, range(len(input.shape))[::-1])
 
 
 @reads("getattr")
@@ -165,6 +164,12 @@ def _expand(call: Call, input: Value, *args: Any, **kwargs: Any) -> Op | None:
         (a,) if n != 1 else () for a, n in zip(trailing(len(input.shape)), input.shape, strict=True)
     )
     return Product(((input, source),), tuple((a,) for a in labels), dict(zip(labels, shape, strict=True)))
+
+
+@reads("repeat", "tile")
+def _tile(call: Call, input: Value, *args: Any, **kwargs: Any) -> Op | None:
+    pairs = zip(input.shape[::-1], call.result.shape[::-1], strict=False)
+    return _expand(call, input) if all(size in (1, result) for size, result in pairs) else None
 
 
 @reads("repeat_interleave")
@@ -230,7 +235,7 @@ def _subtract(call: Call, input: Any, other: Any, *, alpha: Any = 1) -> Op | Non
 
 
 @reads("where")
-def _where(call: Call, condition: Value, input: Any, other: Any) -> Op | None:
+def where(call: Call, condition: Value, input: Any, other: Any) -> Op | None:
     sides: list[Value | None] = []
     for side in (input, other):
         if (is_number(side) and side == 0) or (is_tensor(side) and isinstance(side.op, Zeros)):
@@ -244,12 +249,12 @@ def _where(call: Call, condition: Value, input: Any, other: Any) -> Op | None:
 
 @reads("Tensor.where")
 def _where_method(call: Call, input: Value, condition: Value, other: Any) -> Op | None:
-    return _where(call, condition, input, other)
+    return where(call, condition, input, other)
 
 
 @reads("masked_fill")
 def _masked_fill(call: Call, input: Value, mask: Value, value: Any) -> Op | None:
-    return _where(call, mask, value, input)
+    return where(call, mask, value, input)
 
 
 @reads("eq")
@@ -288,79 +293,3 @@ def _arange(call: Call, *bounds: Any, dtype: Any = None, device: Any = None) -> 
 def _floor_divide(call: Call, input: Any, other: Any) -> Op | None:
     counts = is_tensor(input) and isinstance(input.op, Iota) and type(other) is int and other > 0
     return Iota(input.op.run * other) if counts else None
-
-
-# Indexing
-
-
-def _as_index(call: Call, item: Any) -> Value | None:
-    if is_tensor(item) and item.dtype in INDEX_DTYPES:
-        return item
-    if isinstance(item, list) and item and all_ints(item):
-        return call.step(Integers(tuple(item)), (len(item),), torch.int64)
-    return None
-
-
-def _read_index(call: Call, table: Value, index: Any) -> tuple[int, Value | None] | None:
-    """The one axis that an index gathers on, if every other axis is kept whole."""
-    items = list(index) if isinstance(index, tuple) else [index]
-    items = [item for item in items if item is not None]
-    for at, item in enumerate(items):
-        if item is Ellipsis:
-            items[at : at + 1] = [slice(None)] * (len(table.shape) - len(items) + 1)
-            break
-    gathered: tuple[int, Value | None] = (0, None)
-    for axis, (item, size) in enumerate(zip(items, table.shape, strict=False)):
-        if item == slice(None) or (type(item) is int and size == 1):
-            continue
-        if gathered[1] is not None or (rows := _as_index(call, item)) is None:
-            return None
-        gathered = (axis, rows)
-    return gathered
-
-
-@reads("getitem")
-def _getitem(call: Call, table: Any, index: Any) -> Op | None:
-    if not is_tensor(table) or (gathered := _read_index(call, table, index)) is None:
-        return None
-    axis, rows = gathered
-    if rows is None:
-        return Reshape(table)
-    gather = Gather(table, axis, rows, WRAP)
-    shape = (*table.shape[:axis], *rows.shape, *table.shape[axis + 1 :])
-    return gather if shape == call.result.shape else Reshape(call.step(gather, shape))
-
-
-@reads("index_select")
-def _index_select(call: Call, input: Value, dim: Any, index: Value) -> Op | None:
-    plain = type(dim) is int and len(index.shape) == 1 and input.shape
-    return Gather(input, dim % len(input.shape), index, ERROR) if plain else None
-
-
-@reads("embedding")
-def _embedding(call: Call, input: Any, weight: Any, *options: Any, **named: Any) -> Op | None:
-    # Each option but norm_type changes the table or its gradient.
-    options = (*options[:2], *options[3:], *(value for key, value in named.items() if key != "norm_type"))
-    if input.dtype not in INDEX_DTYPES or any(value is not None and value is not False for value in options):
-        return None
-    return Gather(weight, 0, input, ERROR)
-
-
-@reads("one_hot")
-def _one_hot(call: Call, input: Value, num_classes: Any = -1) -> Op | None:
-    return None if num_classes == -1 else OneHot(input)
-
-
-@reads("setitem")
-def _setitem(call: Call, target: Any, index: Any, rows: Any) -> Op | None:
-    if not is_tensor(rows) or (isinstance(index, tuple) and any(i is None or is_number(i) for i in index)):
-        return None
-    axis, where = _read_index(call, target, index) or (0, None)
-    return Scatter(target, where, rows, adds=False) if where is not None and axis == 0 else None
-
-
-@reads("index_add")
-def _index_add(call: Call, input: Value, dim: Any, index: Value, source: Value) -> Op | None:
-    # Unlike indexing, it refuses a negative row.
-    refused = isinstance(index.op, Integers) and any(row < 0 for row in index.op.values)
-    return Scatter(input, index, source, adds=True) if dim == 0 and not refused else None

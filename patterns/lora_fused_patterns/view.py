@@ -10,7 +10,7 @@ import networkx as nx
 import torch
 from torch import fx
 
-from . import contractions, effects, spellings  # noqa: F401  (contractions registers its readers)
+from . import contractions, effects, indexing, spellings  # noqa: F401  (importing registers the readers)
 from .canonical import Add, Cast, Integers, Op, Product, Reshape, Value, Where, operands
 from .sizes import Size, memory_order
 from .torch_internals import example, is_plain_tensor, storage_id, symbolic
@@ -68,6 +68,10 @@ class GraphView:
         return [
             self.values[p] for p in positions[bisect_right(positions, start) : bisect_left(positions, stop)]
         ]
+
+    def is_input(self, value: Value) -> bool:
+        """Whether its memory is that of one of the graph's inputs."""
+        return any(not alias.op.startswith("call") for alias in self._aliases[storage_id(value.example)][:1])
 
     def is_trusted(self, value: Value) -> bool:
         return not value.is_tensor or storage_id(value.example) not in self._reshaped

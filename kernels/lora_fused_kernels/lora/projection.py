@@ -5,7 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..library import define_composite, define_opaque, uses_triton, without_autocast
+from ..library import (
+    DECOMPOSED,
+    GROUPED,
+    TRITON,
+    define_composite,
+    define_opaque,
+    uses_triton,
+    without_autocast,
+)
 from . import cpu, reference
 from .gather_matmul import gather_matmul
 from .problem import MAX_FUSED_RANK, Projection
@@ -15,10 +23,6 @@ _ARGUMENTS = (
     "float[] scales, Tensor?[] gates, Tensor?[] b_biases, Tensor? slots, Tensor? order, "
     "ScalarType adapter_dtype, ScalarType out_dtype"
 )
-
-TRITON = "triton"
-GROUPED = "grouped matmuls"
-DECOMPOSED = "decomposed"
 
 
 def implementation(p: Projection, needs_grad: bool) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from lora_fused_kernels.library import uses_triton
+from lora_fused_kernels.library import DECOMPOSED, GROUPED, TRITON, uses_triton
 from lora_fused_kernels.lora import projection
 from lora_fused_kernels.lora.gather_matmul import gather_matmul
 from lora_fused_kernels.lora.problem import Projection
@@ -112,7 +112,7 @@ def emit_gather_matmul(site: Site, builder: Builder) -> list[Emitted]:
         frame.root.dtype,
     )
     on_triton = uses_triton(operands.device, term.dtype, example(bank).dtype, frame.root.dtype)
-    implementation = projection.TRITON if on_triton else projection.GROUPED
+    implementation = TRITON if on_triton else GROUPED
     return [Emitted(operands.result(out), "gather_matmul", implementation, "a lone shrink or expand")]
 
 
@@ -161,7 +161,7 @@ def _project(
     )
     if first.rows is not None and operands[0].device.type == "cpu":
         slots, order, *groups = lead.emit_known_groups(builder)
-        op, implementation = projection.project_known_groups, projection.DECOMPOSED
+        op, implementation = projection.project_known_groups, DECOMPOSED
         arguments += (slots, order, first.dtype, out_dtype, *groups)
     else:
         arguments += (*lead.emit_routing(builder), first.dtype, out_dtype)

@@ -6,10 +6,9 @@ from collections.abc import Hashable
 from lora_fused_kernels.library import FLOAT_DTYPES, uses_triton
 from lora_fused_kernels.lora.problem import MAX_SIBLINGS
 
-from ..canonical import Add, Cast, Integers, Product, Scatter, Value, Where, is_view, widens
-from ..region import Region, obstacle
+from ..canonical import Add, Cast, Product, Scatter, Value, Where, is_view, widens
+from ..region import Region, obstacle, unreadable_input
 from ..rule import Findings, Match, OnFailure
-from ..torch_internals import is_plain_tensor
 from ..view import GraphView
 from .emit import emit_gather_matmul, emit_projection
 from .launches import plan_launches
@@ -51,7 +50,7 @@ def _could_be_root(value: Value) -> bool:
 
 
 def _checked(view: GraphView, site: Site, misses: dict[Value, str]) -> Site | None:
-    reason = _unsupported(view, site) or obstacle(view, site.region())
+    reason = unreadable_input(site.region()) or _unsupported(site) or obstacle(view, site.region())
     if reason is None:
         return site
     if site.base and site.addend and site.addend.value.node:
@@ -60,16 +59,9 @@ def _checked(view: GraphView, site: Site, misses: dict[Value, str]) -> Site | No
     return None
 
 
-def _unsupported(view: GraphView, site: Site) -> str | None:
+def _unsupported(site: Site) -> str | None:
     root, labels = site.frame.root, site.frame.labels
     device = root.example.device
-    for value in (factor.value for factor in site.region().inputs):
-        if isinstance(value.op, Integers):
-            continue
-        if value.node is None:
-            return "an operand is made inside a larger operation"
-        if value.is_tensor and not is_plain_tensor(value.example):
-            return f"an operand is a {type(value.example).__name__}, not a plain tensor"
     if (
         site.addend
         and not site.base

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 from lora_fused_kernels.lora.problem import MAX_FUSED_RANK
 from lora_fused_kernels.routing import WRAP
 
 from ..canonical import Add, Cast, Equals, Gather, Integers, Scatter, Value, Where, Zeros, widens
-from ..network import Axis, Factor, Labels, Mask, Network
+from ..network import Axis, Factor, Mask, Network
 from ..region import Region
 from ..torch_internals import is_plain_tensor
-from .terms import Frame, Term, read_term
+from .terms import Frame, Term, frames_of, read_term
 
 # How deep sums of adapters may nest on the side that is added, as in y + (d1 + (d2 + d3)).
 _MOST_NESTING = 3
@@ -44,23 +44,10 @@ class Site:
 
 def read_site(root: Value, misses: dict[Value, str]) -> Site | None:
     for matrices in (2, 1):
-        for feature_axes in _feature_axes(root):
-            labels = Labels()
-            axes = tuple(map(labels.new, root.shape))
-            tokens = labels.flat(*(axis for i, axis in enumerate(axes) if i not in feature_axes))
-            frame = Frame(labels, root, tokens, labels.flat(*(axes[i] for i in feature_axes)), misses)
-            if site := _SumReader(frame, matrices).read(Factor(root, axes, root.position)):
+        for frame, top in frames_of(root, misses):
+            if site := SumReader(frame, matrices).read(top):
                 return site
     return None
-
-
-def _feature_axes(root: Value) -> Iterator[Sequence[int]]:
-    long_axes = [axis for axis, size in enumerate(root.shape) if size != 1]
-    yield from ([axis] for axis in reversed(long_axes))
-    if len(long_axes) > 2:
-        yield long_axes[-2:]  # heads and their width
-    if len(long_axes) < len(root.shape):
-        yield []
 
 
 def choice_of(frame: Frame, term: Term) -> tuple[Hashable, set[int]] | None:
@@ -82,7 +69,9 @@ def are_exclusive(frame: Frame, terms: Sequence[Term]) -> bool:
     return len(terms) == 1 or (same_test and len(set(outcomes)) == len(outcomes))
 
 
-class _SumReader:
+class SumReader:
+    """Reads adapters off a sum. A subclass may say what counts as one."""
+
     def __init__(self, frame: Frame, matrices: int, nesting: int = 0) -> None:
         self.frame, self.matrices, self.nesting = frame, matrices, nesting
         self.net = Network(frame.labels, frame.root.epoch)
@@ -91,8 +80,8 @@ class _SumReader:
         self.restarts: list[Factor | None] = []  # where(mask, restart + adapter, the sum so far)
 
     def read(self, top: Factor) -> Site | None:
-        start = self._walk(top)
-        if not self.terms or not self._restarts_agree(start):
+        start = self.read_terms(top)
+        if not self.terms:
             return None
         if start and isinstance(start.value.op, Zeros):
             start = None
@@ -103,9 +92,16 @@ class _SumReader:
             return None
         return (
             site
-            if all(self._is_adapter(term) or self._is_on_base(site, term) for term in site.terms)
+            if all(self.is_adapter(term) or self._is_on_base(site, term) for term in site.terms)
             else None
         )
+
+    def read_terms(self, top: Factor) -> Factor | None:
+        """Fill `terms`, last first, and return what they were added to."""
+        start = self._walk(top)
+        if not self._restarts_agree(start):
+            self.terms.clear()
+        return start
 
     def _walk(self, total: Factor) -> Factor | None:
         """Take adapters off the sum, last first. Returns what they were added to."""
@@ -115,8 +111,8 @@ class _SumReader:
             rest = self._step(head) if self.net.is_open_to(head) and not head.shared else None
             if rest is None:
                 del self.net.opened[before:]
-                term = self._term(total) if not total.shared else None
-                if term is None or (self.terms and not self._is_adapter(term)):
+                term = self.term(total) if not total.shared else None
+                if term is None or (self.terms and not self.is_adapter(term)):
                     return total
                 self.terms.append(term)
                 return None
@@ -139,7 +135,7 @@ class _SumReader:
             trail.append(source)
         return trail
 
-    def _term(self, factor: Factor, scale: float = 1.0) -> Term | None:
+    def term(self, factor: Factor, scale: float = 1.0) -> Term | None:
         if not factor.value.contracts or factor.shared:
             return None
         term = read_term(self.frame, factor, self.matrices, scale)
@@ -150,11 +146,11 @@ class _SumReader:
     def _terms(self, factor: Factor, nested: bool) -> list[Term] | None:
         """One adapter, or a sum of nothing but adapters."""
         if not nested:
-            term = self._term(factor)
+            term = self.term(factor)
             return term and [term]  # type: ignore[return-value]
         if self.nesting == _MOST_NESTING or self.matrices == 1:
             return None
-        reader = _SumReader(self.frame, self.matrices, self.nesting + 1)
+        reader = type(self)(self.frame, self.matrices, self.nesting + 1)
         if reader._walk(factor) is not None or not reader._restarts_agree(None):
             return None
         self.net.opened += reader.net.opened
@@ -167,7 +163,7 @@ class _SumReader:
             return None
         left, right = total.broadcast_input(op.left), total.broadcast_input(op.right)
         if op.alpha != 1:
-            term = self._term(right, op.alpha)
+            term = self.term(right, op.alpha)
             return term and (left, [term])  # type: ignore[return-value]
         if self._is_bias(left) or self._is_bias(right):
             return None  # read with its matmul
@@ -178,7 +174,7 @@ class _SumReader:
                 if (terms := self._terms(side, nested))
             ]
             if found:
-                return max(found, key=lambda option: all(map(self._is_adapter, option[1])))
+                return max(found, key=lambda option: all(map(self.is_adapter, option[1])))
         return None
 
     def _is_bias(self, factor: Factor) -> bool:
@@ -264,7 +260,7 @@ class _SumReader:
         ):
             return None
         some = labels.new(len(rows))
-        part = _SumReader(replace(frame, tokens=some + tokens[len(row_axis) :]), 2, _MOST_NESTING)
+        part = type(self)(replace(frame, tokens=some + tokens[len(row_axis) :]), 2, _MOST_NESTING)
         *opened, added = part._private_trail(total.input(op.rows, (some, *total.axes[1:])))
         target = total.input(op.target, total.axes)
         if op.adds:
@@ -280,21 +276,24 @@ class _SumReader:
         if not terms:
             return None
         (term,) = terms
-        source = self._takes_rows(term.x, rows, some, count)
-        if (
-            not source
-            or term.selector
-            or term.masks
-            or any(self.net.carried(g) & set(labels.flat(some)) for g in term.gates)
-        ):
+        by_row = any(self.net.carried(gate) & set(labels.flat(some)) for gate in term.gates)
+        whole = None if term.selector or term.masks or by_row else self.for_all_rows(term, rows, some, total)
+        if whole is None:
             return None
-        x = self.net.strip(term.x.input(source.table, (total.axes[0], *term.x.axes[1:])), (term.dtype,))
         for factor in opened:
             self._own(factor)
-        self.terms.append(replace(term, x=x, rows=rows, row_axis=row_axis, opened=[*term.opened, term.x]))
+        self.terms.append(replace(whole, rows=rows, row_axis=row_axis))
         return target
 
-    def _is_adapter(self, term: Term) -> bool:
+    def for_all_rows(self, term: Term, rows: tuple[int, ...], some: Axis, total: Factor) -> Term | None:
+        """A term that was read for some rows, with the input of which it takes those rows."""
+        source = self._takes_rows(term.x, rows, some, total.value.shape[0])
+        if source is None:
+            return None
+        x = self.net.strip(term.x.input(source.table, (total.axes[0], *term.x.axes[1:])), (term.dtype,))
+        return replace(term, x=x, opened=[*term.opened, term.x])
+
+    def is_adapter(self, term: Term) -> bool:
         """Away from a base, two dense matmuls are an adapter only if they narrow, with no gate between."""
         if term.selector:
             return True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -27,6 +27,25 @@ class Frame:
     tokens: Axis
     features: Axis
     misses: dict[Value, str]
+
+
+def frames_of(root: Value, misses: dict[Value, str]) -> Iterator[tuple[Frame, Factor]]:
+    """The root with each choice of its features, the last axis first."""
+    for feature_axes in _feature_axes(root):
+        labels = Labels()
+        axes = tuple(map(labels.new, root.shape))
+        tokens = labels.flat(*(axis for i, axis in enumerate(axes) if i not in feature_axes))
+        features = labels.flat(*(axes[i] for i in feature_axes))
+        yield Frame(labels, root, tokens, features, misses), Factor(root, axes, root.position)
+
+
+def _feature_axes(root: Value) -> Iterator[Sequence[int]]:
+    long_axes = [axis for axis, size in enumerate(root.shape) if size != 1]
+    yield from ([axis] for axis in reversed(long_axes))
+    if len(long_axes) > 2:
+        yield long_axes[-2:]  # heads and their width
+    if len(long_axes) < len(root.shape):
+        yield []
 
 
 @dataclass(frozen=True)
@@ -59,6 +78,7 @@ class Term:
     last_matmul: Value
     rows: tuple[int, ...] | None = None  # it applies only to these rows of the leading axis `row_axis`
     row_axis: Axis = ()
+    some_rows: Axis = ()  # the axis of those rows, if x holds no others
 
     def inputs(self) -> list[Factor]:
         inputs = [self.x, *self.matrices, *self.gates, *(mask.condition for mask in self.masks)]

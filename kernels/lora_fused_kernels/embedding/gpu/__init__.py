@@ -1,0 +1,1 @@
+"""The embedding ops in Triton."""

@@ -1,0 +1,37 @@
+"""Arithmetic on row numbers, ahead of a `lookup`. A compiler fuses all of it into one small kernel."""
+
+import torch
+from torch import Tensor
+
+from ..library import define_composite
+
+
+def _locate(index: Tensor, count: int, wraps: bool) -> tuple[Tensor, Tensor]:
+    """An index counted from the front, and where it is out of range."""
+    index = torch.where(index < 0, index + count, index) if wraps else index.clone()
+    return index, (index < 0) | (index >= count)
+
+
+def _fill_places(
+    places: Tensor, mask: Tensor, start: int, count: int, uses_all: bool
+) -> tuple[Tensor, Tensor]:
+    """`count` places from `start` on go, in turn, where the mask is true; and whether that count is wrong."""
+    taken = mask.flatten().cumsum(0)
+    wrong = taken[-1] != count if uses_all else taken > count
+    return torch.where(mask, taken.view(mask.shape) + (start - 1), places), wrong
+
+
+def _replace_places(places: Tensor, index: Tensor, start: int) -> Tensor:
+    """The places from `start` on go to `index`. They are the highest, so the last entry for a row wins."""
+    entries = torch.arange(index.shape[0], device=index.device) + start
+    return places.long().scatter_reduce(0, index.long().clamp(0, places.shape[0] - 1), entries, "amax")
+
+
+locate = define_composite("locate(Tensor index, SymInt count, bool wraps) -> (Tensor, Tensor)", _locate)
+fill_places = define_composite(
+    "fill_places(Tensor places, Tensor mask, SymInt start, SymInt count, bool uses_all) -> (Tensor, Tensor)",
+    _fill_places,
+)
+replace_places = define_composite(
+    "replace_places(Tensor places, Tensor index, SymInt start) -> Tensor", _replace_places
+)

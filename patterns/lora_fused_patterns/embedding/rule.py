@@ -1,0 +1,154 @@
+"""The `embedding` rule: which values are worth rewriting, and which cannot be."""
+
+import functools
+
+from lora_fused_kernels.embedding.lookup import MAX_TABLES
+from lora_fused_kernels.library import FLOAT_DTYPES, PLAIN, TRITON, uses_triton
+
+from ..builder import Builder
+from ..canonical import (
+    Add,
+    Cast,
+    Concat,
+    Gather,
+    Integers,
+    Iota,
+    Lookup,
+    MaskedWrite,
+    OneHot,
+    Product,
+    Scatter,
+    Value,
+    Where,
+    widens,
+)
+from ..indexing import why_embedding_is_special
+from ..network import Factor, Labels
+from ..region import Region, obstacle, unreadable_input
+from ..rule import Emitted, Findings, Match, OnFailure
+from ..view import GraphView
+from .adapters import match_adapters
+from .heads import match_head
+from .places import LookupBuilder
+from .reader import RowReader
+from .rows import Chosen, Filled, Joined, Patched, Picked, Rows, Table, bare, has_lookup, is_lookup, walk
+
+
+def find_embeddings(view: GraphView, on_failure: OnFailure) -> Findings:
+    findings, claimed, near = Findings(), set[Value](), _near_tables(view)
+    # Last to first, so that a whole choice is tried before its parts.
+    for root in reversed(view.values):
+        if reason := why_embedding_is_special(root.origin):
+            findings.misses.append((root, reason))
+        if root in claimed or root not in near or not _could_be_root(root):
+            continue
+        try:
+            match = match_head(view, root) or match_adapters(view, root) or _match_lookup(view, root)
+            reason = (_unsupported(match.region) or obstacle(view, match.region)) if match else None
+        except Exception as error:
+            on_failure(root, error)
+            continue
+        if match and reason:
+            findings.misses.append((root, reason))
+        elif match:
+            findings.matches.append(match)
+            claimed |= {factor.value for factor in match.region.inner if not factor.shared}
+    findings.misses.reverse()
+    return findings
+
+
+def _near_tables(view: GraphView) -> set[Value]:
+    """What canonical operations alone make of a look-up or a write. Most of a model is not."""
+    near: set[Value] = set()
+
+    def is_near(value: Value) -> bool:
+        if isinstance(value.op, Gather | Lookup | MaskedWrite | Scatter | OneHot):
+            return True
+        inputs = value.inputs if value.op else ()
+        return any(source in near or (source.origin is value.origin and is_near(source)) for source in inputs)
+
+    for value in view.values:
+        if is_near(value):
+            near.add(value)
+    return near
+
+
+def _could_be_root(value: Value) -> bool:
+    op = value.op
+    if value.dtype not in FLOAT_DTYPES or not value.shape:
+        return False
+    if isinstance(op, Cast):
+        return not widens(op.source.dtype, value.dtype)
+    is_matmul = isinstance(op, Product) and op.contracts
+    return is_matmul or isinstance(op, Add | Concat | Gather | Lookup | MaskedWrite | Scatter | Where)
+
+
+def _unsupported(region: Region) -> str | None:
+    device = region.roots[0].example.device
+    if device.type != "cpu" and not uses_triton(device):
+        return f"there is no kernel for this {device.type} device"
+    if reason := unreadable_input(region):
+        return reason
+    values = (factor.value for factor in region.inputs if not isinstance(factor.value.op, Integers))
+    if any(value.shape and value.example.device != device for value in values):
+        return "an operand is on another device"
+    return None
+
+
+def _match_lookup(view: GraphView, root: Value) -> Match | None:
+    reader = RowReader(view, Labels(), root, root.dtype)
+    rows = reader.read(Factor(root, (), root.position))
+    detail = _what_is_gained(bare(rows), root)
+    tables = [step for step in walk(rows) if isinstance(step, Table | Patched)]
+    if detail is None or len(tables) > MAX_TABLES:
+        return None
+    data = (step.data.factor.value for step in tables if isinstance(step, Table) and step.data)
+    if any(value.dtype not in FLOAT_DTYPES or value.example.device != root.example.device for value in data):
+        return None
+    region = Region((root,), tuple(reader.inner), tuple(reader.inputs))
+    return Match(region, functools.partial(_emit, reader.labels, root, rows, detail))
+
+
+def _what_is_gained(rows: Rows, root: Value) -> str | None:
+    """None where Inductor does as well: it can fuse a plain look-up with its neighbours."""
+    if isinstance(rows, Filled):
+        return "placeholders filled in turn"
+    if isinstance(rows, Picked):
+        return _gain_of_lookup(rows, root) if has_lookup(rows) else None
+    steps = list(walk(rows, into_tables=False))
+    tables = [step for step in steps if isinstance(step, Table) and step.data]
+    lookups = sum(map(is_lookup, steps))
+    if isinstance(rows, Joined):
+        return "a table for each row of the batch" if lookups and not tables and rows.order else None
+    sources = lookups + len(tables) + sum(isinstance(step, Patched) for step in steps)
+    if isinstance(rows, Chosen | Patched) and lookups and sources > 1 and all(map(_is_at_hand, tables)):
+        return f"a choice among {sources} tables"
+    return None
+
+
+def _gain_of_lookup(rows: Picked, root: Value) -> str | None:
+    steps = list(walk(rows.source))
+    if any(isinstance(step, Patched) for step in steps):
+        return "replaced rows, and no copy of the table"
+    if any(isinstance(step, Joined | Chosen | Picked) for step in steps):
+        return "tables read where they lie, and not put together"
+    if any(isinstance(step, Table) and step.is_bank for step in steps) and not _counts_up(rows):
+        return "a bank of tables"
+    return "a table that trains" if rows.is_embedding and root.example.requires_grad else None
+
+
+def _counts_up(rows: Picked) -> bool:
+    """`hidden[arange(batch), last]` picks from an activation."""
+    return any(isinstance(index.factor.value.op, Iota) for index in rows.indices)
+
+
+def _is_at_hand(table: Table) -> bool:
+    """Whether it lies in memory anyway, or is one row. Inductor would fuse anything else into the choice."""
+    assert table.data is not None
+    value = table.data.factor.value
+    return table.is_weight or value.contracts or all(size == 1 for size in value.shape[:-1])
+
+
+def _emit(labels: Labels, root: Value, rows: Rows, detail: str, builder: Builder) -> list[Emitted]:
+    node = LookupBuilder(builder, labels, root, root.dtype).build(rows)
+    return [Emitted(node, "lookup", TRITON if uses_triton(root.example.device) else PLAIN, detail)]

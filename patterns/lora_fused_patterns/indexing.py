@@ -1,0 +1,262 @@
+"""Readers for what picks entries of a tensor, writes some, or joins tensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from lora_fused_kernels.library import INDEX_DTYPES
+from lora_fused_kernels.routing import ERROR, WRAP
+
+from .canonical import (
+    Concat,
+    Gather,
+    Integers,
+    Lookup,
+    MaskedWrite,
+    OneHot,
+    Op,
+    Product,
+    Reshape,
+    Scatter,
+    Select,
+    Value,
+    is_view,
+)
+from .effects import name_of
+from .sizes import is_known
+from .spellings import Call, all_ints, is_number, is_tensor, permute, reads, where
+
+_LONGEST_SLICE = 8192  # a slice that is written to becomes a list of its rows
+
+
+def _constant(call: Call, values: Sequence[int]) -> Value:
+    return call.step(Integers(tuple(values)), (len(values),), torch.int64)
+
+
+def _as_index(call: Call, item: Any) -> Value | None:
+    if is_tensor(item) and item.dtype in INDEX_DTYPES:
+        return item
+    return _constant(call, item) if isinstance(item, list) and item and all_ints(item) else None
+
+
+def _items(table: Value, index: Any) -> list[Any]:
+    """One for each of the table's leading axes."""
+    items = [item for item in (index if isinstance(index, tuple) else [index]) if item is not None]
+    for at, item in enumerate(items):
+        if item is Ellipsis:
+            items[at : at + 1] = [slice(None)] * (len(table.shape) - len(items) + 1)
+            break
+    return items
+
+
+def _read_index(call: Call, table: Value, index: Any) -> dict[int, Value] | None:
+    """The axes that an index gathers on, if every other axis is kept whole."""
+    gathered = {}
+    for axis, (item, size) in enumerate(zip(_items(table, index), table.shape, strict=False)):
+        if item == slice(None) or (type(item) is int and size == 1):
+            continue
+        if (rows := _as_index(call, item)) is None:
+            return None
+        gathered[axis] = rows
+    return gathered
+
+
+def _is_plain(index: Any) -> bool:
+    """Whether it neither adds an axis nor drops one."""
+    return not isinstance(index, tuple) or not any(item is None or is_number(item) for item in index)
+
+
+@reads("getitem")
+def _getitem(call: Call, table: Any, index: Any) -> Op | None:
+    if not is_tensor(table):
+        return None
+    if (gathered := _read_index(call, table, index)) is None:
+        return _select(call, table, 0, index)
+    if not gathered:
+        return Reshape(table)
+    if len(gathered) > 1:
+        return _on_several_axes(call, table, gathered) if _is_plain(index) else None
+    ((axis, rows),) = gathered.items()
+    gather = Gather(table, axis, rows, WRAP)
+    shape = (*table.shape[:axis], *rows.shape, *table.shape[axis + 1 :])
+    return gather if shape == call.result.shape else Reshape(call.step(gather, shape))
+
+
+def _on_several_axes(call: Call, table: Value, gathered: dict[int, Value]) -> Op | None:
+    """The indices' shape comes first in the result, unless they are neighbours behind a whole axis."""
+    axes = list(gathered)
+    if axes != list(range(len(axes))):
+        order = [*axes, *(axis for axis in range(len(table.shape)) if axis not in gathered)]
+        if axes[-1] - axes[0] < len(axes) or (moved := permute(call, table, order)) is None:
+            return None
+        table = call.step(moved, [table.shape[axis] for axis in order])
+    return Lookup(table, tuple(gathered.values()), WRAP)
+
+
+@reads("select")
+def _select(call: Call, input: Value, dim: Any, index: Any) -> Op | None:
+    is_plain = type(index) is int and dim == 0 and isinstance(input.shape[0], int)
+    return Select(input, index % input.shape[0]) if is_plain else None
+
+
+@reads("index_select")
+def _index_select(call: Call, input: Value, dim: Any, index: Value) -> Op | None:
+    plain = type(dim) is int and len(index.shape) == 1 and input.shape
+    return Gather(input, dim % len(input.shape), index, ERROR) if plain else None
+
+
+def _one_for_each_row(call: Call, table: Value, dim: Any, index: Value) -> Value | None:
+    """The vector, if an element-wise index is one that is expanded over whole rows of the table."""
+    if type(dim) is not int or len(table.shape) < 2 or dim % len(table.shape):
+        return None
+    if not isinstance(index.op, Product) or not is_view(index.op) or index.shape[1:] != table.shape[1:]:
+        return None
+    (source, axes), rows = index.op.operands[0], index.shape[0]
+    is_column = math.prod(source.shape) == rows and axes[:1] == index.op.result[:1]
+    return call.step(Reshape(source), (rows,), index.dtype) if is_column else None
+
+
+@reads("gather")
+def _gather(call: Call, input: Value, dim: Any, index: Value) -> Op | None:
+    rows = _one_for_each_row(call, input, dim, index)
+    return Gather(input, 0, rows, ERROR) if rows else None
+
+
+def _embedding_options(args: Sequence[Any], kwargs: dict[str, Any], is_aten: bool) -> dict[str, Any]:
+    own = (
+        ["weight", "indices", "padding_idx"]
+        if is_aten
+        else ["input", "weight", "padding_idx", "max_norm", "norm_type"]
+    )
+    return {**dict(zip([*own, "scale_grad_by_freq", "sparse"], args, strict=False)), **kwargs}
+
+
+def why_embedding_is_special(node: fx.Node) -> str | None:
+    if name_of(node) != "embedding":
+        return None
+    options = _embedding_options(node.args, node.kwargs, node.target is not torch.nn.functional.embedding)
+    if options.get("max_norm") is not None:
+        return "max_norm rewrites the table's rows in place on each call"
+    return "sparse=True asks for a sparse gradient, and ours is dense" if options.get("sparse") else None
+
+
+@reads("embedding")
+def _embedding(call: Call, *args: Any, **kwargs: Any) -> Op | None:
+    is_aten = call.result.origin.target is not torch.nn.functional.embedding
+    options = _embedding_options(args, kwargs, is_aten)
+    table, tokens = options["weight"], options["indices" if is_aten else "input"]
+    padding, by_frequency = options.get("padding_idx"), options.get("scale_grad_by_freq", False)
+    if why_embedding_is_special(call.result.origin) or tokens.dtype not in INDEX_DTYPES:
+        return None
+    if padding is None:
+        padding = -1
+    elif type(padding) is int and padding < 0 and not is_aten:
+        padding += table.shape[0]
+    if type(padding) is not int or type(by_frequency) is not bool:
+        return None
+    if padding < 0 and not by_frequency:
+        return Gather(table, 0, tokens, ERROR)
+    return Lookup(table, (tokens,), ERROR, padding, by_frequency)
+
+
+@reads("one_hot")
+def _one_hot(call: Call, input: Value, num_classes: Any = -1) -> Op | None:
+    return None if num_classes == -1 else OneHot(input)
+
+
+@reads("cat", "concat", "concatenate")
+def _concatenate(call: Call, tensors: Any, dim: Any = 0) -> Op | None:
+    rank = len(call.result.shape)
+    is_plain = type(dim) is int and all(is_tensor(part) and len(part.shape) == rank for part in tensors)
+    return Concat(tuple(tensors), dim % rank) if is_plain else None
+
+
+@reads("vstack", "row_stack")
+def _stack_vertically(call: Call, tensors: Any) -> Op | None:
+    return _concatenate(call, tensors)
+
+
+@reads("stack")
+def _stack(call: Call, tensors: Any, dim: Any = 0) -> Op | None:
+    if type(dim) is not int or not all(map(is_tensor, tensors)):
+        return None
+    axis, shape = dim % len(call.result.shape), list(call.result.shape)
+    shape[axis] = 1
+    return Concat(tuple(call.step(Reshape(part), shape, part.dtype) for part in tensors), axis)
+
+
+def _write_under_mask(call: Call, target: Value, mask: Value, rows: Value) -> Op | None:
+    """`target[mask] = rows`, with a mask over all axes but the last."""
+    if mask.shape != target.shape[:-1] or not mask.shape:
+        return None
+    column = call.step(Reshape(mask), (*mask.shape, 1), torch.bool)
+    if len(rows.shape) <= 2 and math.prod(rows.shape[:-1]) == 1:
+        return where(call, column, rows, target)
+    # A count that data decides may turn out to be 1, and then the row is broadcast.
+    is_matrix = rows.shape[1:] == target.shape[-1:] and is_known(rows.example)
+    return MaskedWrite(target, column, rows, uses_all=True) if is_matrix else None
+
+
+def _written_rows(call: Call, target: Value, index: Any) -> Value | None:
+    first, *others = _items(target, index) or [None]
+    if not all(item == slice(None) for item in others) or not _is_plain(index):
+        return None
+    count = target.shape[0]
+    if isinstance(first, slice) and isinstance(count, int) and len(target.shape) == 2:
+        bounds = [bound for bound in (first.start, first.stop, first.step) if bound is not None]
+        rows = range(count)[first] if bounds and all_ints(bounds) else ()
+        return _constant(call, rows) if 0 < len(rows) <= _LONGEST_SLICE else None
+    return _as_index(call, [first] if type(first) is int and len(target.shape) == 2 else first)
+
+
+@reads("setitem")
+def _setitem(call: Call, target: Any, index: Any, rows: Any) -> Op | None:
+    if not is_tensor(rows) or not target.shape:
+        return None
+    mask, *others = _items(target, index) or [None]
+    if is_tensor(mask) and mask.dtype == torch.bool and _is_plain(index):
+        is_whole = not others or (others[-1] == slice(None) and len(index) == 2 and index[0] is mask)
+        return _write_under_mask(call, target, mask, rows) if is_whole else None
+    places = _written_rows(call, target, index)
+    return Scatter(target, places, rows, False, WRAP) if places else None
+
+
+@reads("index_put")
+def _index_put(call: Call, input: Value, indices: Any, values: Value, accumulate: Any = False) -> Op | None:
+    return _setitem(call, input, indices[0], values) if len(indices) == 1 and accumulate is False else None
+
+
+def _strict_write(input: Value, dim: Any, index: Value, source: Value, adds: bool) -> Op | None:
+    # Unlike indexing, these refuse a negative row.
+    refused = isinstance(index.op, Integers) and any(row < 0 for row in index.op.values)
+    is_first_axis = type(dim) is int and dim in (0, -len(input.shape))
+    return Scatter(input, index, source, adds, ERROR) if is_first_axis and not refused else None
+
+
+@reads("index_add")
+def _index_add(call: Call, input: Value, dim: Any, index: Value, source: Value) -> Op | None:
+    return _strict_write(input, dim, index, source, adds=True)
+
+
+@reads("index_copy")
+def _index_copy(call: Call, input: Value, dim: Any, index: Value, source: Value) -> Op | None:
+    return _strict_write(input, dim, index, source, adds=False)
+
+
+@reads("scatter")
+def _scatter(call: Call, input: Value, dim: Any, index: Value, src: Any, *, adds: bool = False) -> Op | None:
+    rows = _one_for_each_row(call, input, dim, index) if is_tensor(src) and src.shape == index.shape else None
+    return _strict_write(input, 0, rows, src, adds) if rows else None
+
+
+@reads("scatter_add")
+def _scatter_add(call: Call, input: Value, dim: Any, index: Value, src: Value) -> Op | None:
+    return _scatter(call, input, dim, index, src, adds=True)
+
+
+@reads("masked_scatter")
+def _masked_scatter(call: Call, input: Value, mask: Value, source: Value) -> Op | None:
+    return MaskedWrite(input, mask, source, uses_all=False)
