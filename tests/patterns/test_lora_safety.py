@@ -263,3 +263,10 @@ def test_an_index_that_eager_refuses(gather, bad, lower):
     fast = torch.compile(lambda x, a, ids: gather(a, ids) @ x, backend="lora_fused", options={"lower": lower})
     with pytest.raises(IndexError, match=f"adapter index {bad} is out of range"):
         fast(torch.randn(2, 8, 1), torch.randn(4, 3, 8), torch.tensor([0, bad]))
+
+
+def test_one_row_of_a_batch_is_no_bank():
+    def function(x, weight):
+        return F.linear(x[[1]], weight)
+
+    assert not compare(function, lambda: (randn(4, 6, 16), randn(50, 16))).rewrites

@@ -139,9 +139,17 @@ class SumReader:
         if not factor.value.contracts or factor.shared:
             return None
         term = read_term(self.frame, factor, self.matrices, scale)
-        if self.matrices == 1 and term and (term.selector is None or term.gates):
+        if self.matrices == 1 and term and (term.gates or not self._uses_a_bank(term)):
             return None
         return term
+
+    def _uses_a_bank(self, term: Term) -> bool:
+        """`x[[1]] @ weight` is a plain matmul, though it also reads with x as the bank."""
+        if term.selector is None:
+            return False
+        index, bank = term.selector.index, term.matrices[0].value
+        is_weight = not bank.origin.op.startswith("call") and not isinstance(index.value.op, Integers)
+        return is_weight or bool(self.net.carried(index))
 
     def _terms(self, factor: Factor, nested: bool) -> list[Term] | None:
         """One adapter, or a sum of nothing but adapters."""
