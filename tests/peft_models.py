@@ -14,7 +14,16 @@ MIX = ["a0", "a2", "__base__", "a1", "a0"]
 
 def adapted(model, ranks, **settings):
     names = {f"a{i}": rank for i, rank in enumerate(ranks)}
-    return add_random_adapters(model, names, **settings).to(DEVICE)
+    return with_trained_overrides(add_random_adapters(model, names, **settings).to(DEVICE))
+
+
+@torch.no_grad()
+def with_trained_overrides(model):
+    """Saved modules and trainable tokens start as copies of the base."""
+    for name, parameter in model.named_parameters():
+        if "modules_to_save" in name or "trainable_tokens_delta" in name:
+            parameter.add_(torch.randn_like(parameter) / 10)
+    return model
 
 
 def base_llama(layers=1, dtype=torch.float32, **shape):

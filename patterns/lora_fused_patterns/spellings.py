@@ -114,9 +114,10 @@ def _dropout(call: Call, input: Value, p: Any = 0.5, training: Any = True, inpla
 def _cast(call: Call, input: Value, *args: Any, **kwargs: Any) -> Op | None:
     if not is_tensor(input):
         return None
+    if isinstance(input.op, Integers) and call.result.dtype == torch.int64:
+        return input.op  # a constant is made again on whichever device needs it
     if input.example.device != call.result.example.device:
-        # A constant is made again on whichever device needs it.
-        return input.op if isinstance(input.op, Integers) and call.result.dtype in INDEX_DTYPES else None
+        return None
     return Reshape(input) if input.dtype == call.result.dtype else Cast(input)
 
 

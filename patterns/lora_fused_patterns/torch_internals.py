@@ -239,6 +239,10 @@ def share_cuda_graphs_with_this_thread() -> None:
             setattr(local, name, _cuda_graph_trees.setdefault(name, fresh))
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def wrapped_module(model: torch.nn.Module) -> torch.nn.Module:
     return wrapped_module(model._orig_mod) if isinstance(model, torch._dynamo.OptimizedModule) else model
 

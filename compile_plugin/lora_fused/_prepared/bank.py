@@ -106,11 +106,11 @@ class Bank:
             tenant.move_out()
         self.tensor, self._tenants = None, {}
 
-    def release_if_changed_by(self, convert: Callable[[Tensor], Tensor]) -> None:
-        if self.tensor is not None:
-            probe = convert(self.tensor.new_empty(0))
-            if (probe.dtype, probe.device) != (self.tensor.dtype, self.tensor.device):
-                self.release()
+    def is_changed_by(self, convert: Callable[[Tensor], Tensor]) -> bool:
+        if self.tensor is None:
+            return False
+        probe = convert(self.tensor.new_empty(0))
+        return (probe.dtype, probe.device) != (self.tensor.dtype, self.tensor.device)
 
     def close_gaps(self) -> None:
         """A matrix narrower than its slot has gaps, which safetensors refuses and `torch.save` writes."""

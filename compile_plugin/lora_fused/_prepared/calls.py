@@ -71,7 +71,12 @@ class Dispatcher:
             self.calls.pop()
         for report in (report for report, graphs in reports if len(report.graphs) > graphs):
             kept = (
-                Declined("lora", f"it keeps PEFT's own routing, since {reason}", path, "")
+                Declined(
+                    "embedding" if path in inventory.wrappers else "lora",
+                    f"it keeps PEFT's own routing, since {reason}",
+                    path,
+                    "",
+                )
                 for path, reason in inventory.unrouted.items()
             )
             report.declined += [entry for entry in kept if entry not in report.declined]

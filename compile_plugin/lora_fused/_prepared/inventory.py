@@ -1,6 +1,6 @@
 """A model's adapters, their slots and their banks, kept in step with what PEFT does to the model."""
 
-import contextlib
+import itertools
 import operator
 import warnings
 from collections import Counter, defaultdict
@@ -14,32 +14,29 @@ from torch import Tensor, nn
 from lora_fused_patterns.torch_internals import owns_memory
 
 from . import layers, peft_internals
+from .bank import Bank
+from .eligibility import why_too_many, why_unrouted
+from .overrides import SavedCopies, TrainedTokens, Use
 from .routing import Switchboard
+from .state import LayerState, bookkeeping
 from .subclassing import state_of
-
-
-@contextlib.contextmanager
-def bookkeeping() -> Iterator[None]:
-    """What is made here outlives the caller's mode."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
 
 
 @dataclass
 class Adapter:
-    """One adapter's parts across the linear layers, listed so that a call can check them quickly."""
+    """One adapter's parts across the banks, listed so that a call can check them quickly."""
 
-    holders: list[dict[str, Any]] = field(default_factory=list)
+    holders: list[tuple[dict[str, Any], str]] = field(default_factory=list)  # where each is kept, and its key
     addresses: list[int] | None = None
     dropouts: list[nn.Module] = field(default_factory=list)
     copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
     def weights(self) -> Iterator[Tensor]:
-        return map(operator.itemgetter("weight"), self.holders)
+        return itertools.starmap(operator.getitem, self.holders)
 
     def current_addresses(self, first: int = 0) -> list[int] | None:
         try:
-            return [holder["weight"].data_ptr() for holder in self.holders[first:]]
+            return [holder[key].data_ptr() for holder, key in self.holders[first:]]
         except (KeyError, RuntimeError):  # parametrised, or wrapped by torch.func
             return None
 
@@ -55,12 +52,13 @@ class Adapter:
 class Inventory:
     def __init__(self, model: nn.Module) -> None:
         self.board = Switchboard()
-        self.count = self.rank = 0  # reserved
+        self.count = self.rank = self.tokens = 0  # reserved
         self.slot_of: dict[str, int] = {}
         self.adapters: dict[str, Adapter] = {}
         self.layers: dict[str, Any] = {}
         self.banked: list[Any] = []
         self.wrappers: dict[str, Any] = {}
+        self.overridden: list[LayerState] = []  # the wrappers that we route
         self.unrouted: dict[str, str] = {}  # the reason, by the layer's path
         self.active: list[str] = []
         self.disabled = False
@@ -74,30 +72,36 @@ class Inventory:
         if self.board.stale or any(list(config) != names for config, names in self._configs):
             self.refresh()
 
-    def was_rebound(self, names: Collection[str], thoroughly: bool) -> bool:
+    def was_rebound(self, use: Use) -> bool:
+        if any(state.override.was_rebound(use) for state in self.overridden):
+            return True
+        names, thoroughly = use.names, use.needs_grad
         if self.board.was_opened:
             names, thoroughly, self.board.was_opened = self.adapters, True, False
         return any(self.adapters[name].was_rebound(thoroughly) for name in names)
 
     def reserve(self, count: int | None, rank: int | None) -> None:
         """Room for so many adapters of such a rank. None keeps the room, or takes what is loaded."""
-        found = [m for _, m in peft_internals.outer_modules(self._model) if peft_internals.is_adapted(m)]
-        loaded, widest = _needs([layer for layer in found if peft_internals.why_no_bank(layer) is None])
+        found = [m for _, m in peft_internals.outer_modules(self._model) if peft_internals.is_lora(m)]
+        loaded, widest = _needs([layer for layer in found if why_unrouted(layer) is None])
         if count is not None and count < len(loaded):
             raise ValueError(f"max_adapters: expected at least the {len(loaded)} loaded, got {count}")
         if rank is not None and rank < widest:
             raise ValueError(f"max_rank: expected at least the largest loaded rank, {widest}, got {rank}")
         self.count, self.rank = count or max(self.count, len(loaded)), rank or max(self.rank, widest)
         self.slot_of = {name: slot for name, slot in self.slot_of.items() if slot < self.count}
-        for layer in self.banked:
-            for bank in layer._lora_fused.banks.values():
-                bank.take_back()
+        for bank in self._banks():
+            bank.take_back()
         self.refresh(quietly=True)
+
+    def _banks(self) -> set[Bank]:
+        states = (*(layer._lora_fused for layer in self.banked), *self.overridden)
+        return {bank for state in states for bank in state.banks.values()}
 
     def release(self) -> None:
         with bookkeeping():
             self._dismiss(self.layers.values())
-        self.layers, self.banked = {}, []
+        self.layers, self.banked, self.overridden = {}, [], []
 
     def _dismiss(self, gone: Collection[Any]) -> None:
         for layer in gone:
@@ -115,18 +119,21 @@ class Inventory:
         for layer in paths:
             layers.adopt(layer, self.board)
         self.wrappers = {path: m for path, m in self.layers.items() if peft_internals.is_wrapper(m)}
-        reasons = {layer: peft_internals.why_no_bank(layer) for layer in paths}
-        self.banked = [layer for layer, reason in reasons.items() if reason is None]
+        reasons = {layer: why_unrouted(layer) for layer in paths}
+        self.banked = [layer for layer in paths if peft_internals.is_lora(layer) and not reasons[layer]]
+        growth = self._assign_slots()
+        reasons = {layer: reason or why_too_many(layer, self.count) for layer, reason in reasons.items()}
+        routed = [layer for layer, reason in reasons.items() if reason is None]
         self.unrouted = {paths[layer]: reason for layer, reason in reasons.items() if reason}
         for path in self.unrouted:
             self.layers[path]._lora_fused.release()
 
-        growth = self._assign_slots()
-        if added := sum(layer not in known for layer in self.banked):
+        if added := sum(layer not in known for layer in routed):
             growth.append(f"{added} more layers")
         tied = self._tied(list(modules.values()))
         for layer in self.banked:
             layers.fill_banks(layer, self.slot_of, self.count, self.rank, tied)
+        growth += self._fill_overrides([layer for layer in routed if peft_internals.is_wrapper(layer)], tied)
         self._read_switches(paths)
         self._list_adapters()
         self._configs = [(config, list(config)) for config in configs]
@@ -154,9 +161,27 @@ class Inventory:
         self.slot_of = {name: kept[name] if name in kept else next(free) for name in names}
         return growth
 
+    def _fill_overrides(self, wrappers: list[Any], tied: set[int]) -> list[str]:
+        """Returns what had to grow."""
+        trained = {w: peft_internals.token_rows(w) for w in wrappers if peft_internals.has_trained_tokens(w)}
+        most = max((len(rows) for own in trained.values() for rows in own.values()), default=0)
+        growth = [f"{most} trainable tokens"] * (most > self.tokens)
+        self.tokens = max(self.tokens, most)
+        banks: dict[int, Any] = {}
+        for wrapper in wrappers:
+            state = wrapper._lora_fused
+            if wrapper in trained:
+                state.banks["rows"] = banks.setdefault(id(trained[wrapper]), state.banks["rows"])
+                state.override = TrainedTokens(wrapper, self.slot_of, (self.count, self.tokens), tied)
+            else:
+                state.override = SavedCopies(wrapper, self.slot_of, self.count)
+        self.overridden = [wrapper._lora_fused for wrapper in wrappers]
+        return growth
+
     def _tied(self, modules: list[nn.Module]) -> set[int]:
         """The ids of parameters that share their memory, and so cannot move into a bank."""
-        parameters = [p for m in modules for p in m.parameters(recurse=peft_internals.is_adapted(m))]
+        owners = (module for module in modules if not peft_internals.borrows_tokens(module))
+        parameters = [p for m in owners for p in m.parameters(recurse=peft_internals.is_adapted(m))]
         memory = [p.untyped_storage() if owns_memory(p) else None for p in parameters]
         users = Counter(map(id, memory))
         return {id(p) for p, own in zip(parameters, memory, strict=True) if users[id(own)] > 1}
@@ -170,7 +195,7 @@ class Inventory:
         applied = {layer: peft_internals.applied_adapters(layer) for layer in self.banked}
         self.active = list(dict.fromkeys(name for names in applied.values() for name in names))
         for layer, names in applied.items():
-            expected = [name for name in self.active if name in layer.lora_A]
+            expected = [name for name in self.active if name in peft_internals.lora_names(layer)]
             if sorted(names) != sorted(expected) or layer.disable_adapters != self.disabled:
                 self.unrouted[paths[layer]] = "its adapters are switched or merged unlike the other layers'"
                 layer._lora_fused.usual = layer._lora_fused.operands = None
@@ -179,7 +204,7 @@ class Inventory:
 
         self.mix_refusal = None
         for layer, path in paths.items():
-            if peft_internals.is_plain_linear(layer) and layer.merged:
+            if peft_internals.is_lora(layer) and layer.merged:
                 self.mix_refusal = "adapters are merged into the base weights; call unmerge_adapter() first"
             elif not peft_internals.takes_adapter_names(layer):
                 self.mix_refusal = f"PEFT cannot mix adapters in {path}: {self.unrouted[path]}"
@@ -189,9 +214,8 @@ class Inventory:
         for layer in self.layers.values():
             for name in peft_internals.adapters_of(layer):
                 adapter = found[name]
+                adapter.holders += peft_internals.holders(layer, name)
                 if peft_internals.is_plain_linear(layer) and name in layer.lora_A:
-                    parts = layer.lora_A[name], layer.lora_B[name]
-                    adapter.holders += [part._parameters for part in parts if type(part) is nn.Linear]
                     adapter.dropouts += [layer.lora_dropout[name]] * hasattr(layer.lora_dropout[name], "p")
         self.adapters = dict(sorted(found.items()))
         self.note_addresses(self.adapters)
@@ -202,13 +226,13 @@ class Inventory:
         for name in names:
             self.adapters[name].addresses = self.adapters[name].current_addresses()
             self.adapters[name].copies = []
-        banks = (bank for layer in self.banked for bank in layer._lora_fused.banks.values())
-        for slot, place, parameter in (copy for bank in banks for copy in bank.copies()):
+        for slot, place, parameter in (copy for bank in self._banks() for copy in bank.copies()):
             if slot in by_slot:
                 by_slot[slot].copies.append((place, parameter))
 
 
 def _needs(banked: list[Any]) -> tuple[dict[str, None], int]:
     """The adapters' names and their largest rank."""
-    ranks = [(name, part.weight.shape[0]) for layer in banked for name, part in layer.lora_A.items()]
+    names = ((layer, name) for layer in banked for name in peft_internals.lora_names(layer))
+    ranks = [(name, len(peft_internals.lora_parts(layer, name)[0])) for layer, name in names]
     return dict.fromkeys(name for name, _ in ranks), max((rank for _, rank in ranks), default=0)

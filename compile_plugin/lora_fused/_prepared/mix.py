@@ -64,6 +64,10 @@ def names_in(mix: Mix) -> set[str]:
     return {name for row in mix for name, _ in row}
 
 
+def only(mix: Mix, names: Collection[str]) -> Mix:
+    return [tuple(part for part in row if part[0] in names) for row in mix]
+
+
 def repeated(mix: Mix, times: int) -> Mix:
     return [row for row in mix for _ in range(times)]
 

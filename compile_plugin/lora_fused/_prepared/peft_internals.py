@@ -1,17 +1,15 @@
 """What we rely on in PEFT beyond its public API. `layers` also extends the methods of its layers."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from peft import PeftModel
 from peft.tuners.lora import layer as lora
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper
+from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import nn
-
-from lora_fused_patterns.torch_internals import owns_memory
 
 from .subclassing import has_own_forward
 
@@ -40,6 +38,23 @@ def is_plain_linear(module: nn.Module) -> bool:
     return getattr(module, "_plain_class", type(module)).forward is lora.Linear.forward
 
 
+def is_plain_embedding(module: nn.Module) -> bool:
+    return getattr(module, "_plain_class", type(module)).forward is lora.Embedding.forward
+
+
+def has_saved_copies(module: nn.Module) -> bool:
+    return getattr(type(module), "_plain_class", type(module)) is ModulesToSaveWrapper
+
+
+def has_trained_tokens(module: nn.Module) -> bool:
+    return getattr(type(module), "_plain_class", type(module)) is TrainableTokensWrapper
+
+
+def borrows_tokens(module: Any) -> bool:
+    """A tied head lists its embedding's rows as its own."""
+    return has_trained_tokens(module) and module.token_adapter.tied_adapter is not None
+
+
 def is_adapted(module: nn.Module) -> bool:
     return isinstance(module, BaseTunerLayer) or is_wrapper(module)
 
@@ -65,38 +80,91 @@ def takes_adapter_names(layer: Any) -> bool:
     return own_mixing or is_plain_linear(layer) or isinstance(layer, lora._ConvNd)
 
 
-def why_no_bank(layer: Any) -> str | None:
-    """Why an adapted layer must keep PEFT's own forward, if it must."""
-    if is_wrapper(layer):
-        return "saved modules and trainable tokens have no bank"
-    if not is_plain_linear(layer):
-        return f"a {type(layer).__name__} layer has no bank"
-    if has_own_forward(layer):
-        return "its forward has been replaced"
-    if name := next((name for name in layer.lora_A if name in layer.lora_variant), None):
-        return f"adapter {name!r} is a {type(layer.lora_variant[name]).__name__}, not plain LoRA"
-    for name, dropout in layer.lora_dropout.items():
-        parts = layer.lora_A[name], layer.lora_B[name]
-        if type(dropout) not in (nn.Dropout, nn.Identity) or any(type(p) is not nn.Linear for p in parts):
-            return f"adapter {name!r} is built of custom modules"
-        if any(part._forward_hooks or part._forward_pre_hooks for part in (*parts, dropout)):
-            return f"adapter {name!r} has hooks"
-        if not all(_is_whole(part.weight) for part in parts):
-            return f"the weights of adapter {name!r} are sharded, offloaded or not plain parameters"
-        if getattr(layer.scaling[name], "requires_grad", False):
-            return f"the scale of adapter {name!r} is trained"
-    return None
+def lora_names(layer: Any) -> Collection[str]:
+    names: Collection[str] = (layer.lora_embedding_A if is_plain_embedding(layer) else layer.lora_A).keys()
+    return names
 
 
-def _is_whole(weight: torch.Tensor) -> bool:
-    return owns_memory(weight) and weight.dim() == 2 and weight.device.type in ("cpu", "cuda")
+def lora_parts(layer: Any, name: str) -> tuple[Any, Any, Any]:
+    """A, B, and B's bias or None."""
+    if is_plain_embedding(layer):
+        return layer.lora_embedding_A[name], layer.lora_embedding_B[name], None
+    return layer.lora_A[name].weight, layer.lora_B[name].weight, layer.lora_B[name].bias
+
+
+def token_rows(wrapper: Any) -> nn.ParameterDict:
+    rows: nn.ParameterDict = wrapper.token_adapter.trainable_tokens_delta
+    return rows
+
+
+def tokens_of(wrapper: Any, name: str) -> list[int]:
+    return [int(token) for token in wrapper.token_adapter.token_indices[name]]
+
+
+def tokens_keep_the_bias(wrapper: Any) -> bool:
+    """Before PEFT 0.22, a tied head loses its bias in the rows that have trainable tokens."""
+    return "bias" in type(wrapper.token_adapter).forward_adapters.__code__.co_names
+
+
+def own_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """Quicker than `parameters`, for use in every call."""
+    return [parameter for parameter in module._parameters.values() if parameter is not None]
+
+
+def holders(layer: Any, name: str) -> list[tuple[dict[str, Any], str]]:
+    """For each matrix of an adapter that a bank may hold, the dict that has it and its key there."""
+    if has_trained_tokens(layer):
+        return [(token_rows(layer)._parameters, name)]
+    if is_plain_embedding(layer) and name in layer.lora_embedding_A:
+        return [(parts._parameters, name) for parts in (layer.lora_embedding_A, layer.lora_embedding_B)]
+    parts = (
+        (layer.lora_A[name], layer.lora_B[name]) if is_plain_linear(layer) and name in layer.lora_A else ()
+    )
+    return [(part._parameters, "weight") for part in parts if type(part) is nn.Linear]
+
+
+def written_dicts(layer: Any) -> Iterator[tuple[dict[str, Any], str]]:
+    """The dicts in which a layer's adapters and scales change, each as its owner's attributes and its key."""
+    if has_trained_tokens(layer):
+        yield vars(token_rows(layer)), "_parameters"
+    elif has_saved_copies(layer):
+        yield vars(layer.modules_to_save), "_modules"
+    elif is_plain_embedding(layer):
+        yield vars(layer), "scaling"
+        for parts in (layer.lora_embedding_A, layer.lora_embedding_B):
+            yield vars(parts), "_parameters"
+    elif is_plain_linear(layer):
+        yield vars(layer), "scaling"
+        for parts in (layer.lora_A, layer.lora_B, layer.lora_dropout):
+            yield vars(parts), "_modules"
+        for part in (*layer.lora_A.values(), *layer.lora_B.values()):
+            yield vars(part), "_parameters"
 
 
 def applied_adapters(layer: Any) -> list[str]:
     """Those that a call without `adapter_names` adds to the base."""
     if layer.disable_adapters or layer.merged:
         return []
-    return [name for name in layer.active_adapters if name in layer.lora_A]
+    return [name for name in layer.active_adapters if name in lora_names(layer)]
+
+
+def applied_copy(wrapper: Any) -> str | None:
+    """The adapter whose saved module a call without `adapter_names` uses."""
+    active = wrapper.active_adapters
+    is_saved = active and not wrapper.disable_adapters and wrapper._adapters.issuperset(active)
+    return active[0] if is_saved else None
+
+
+def applied_tokens(wrapper: Any, named: list[str] | None) -> list[str]:
+    """The adapters whose trainable tokens a call uses, given those that its `adapter_names` has."""
+    layer = wrapper.token_adapter
+    if layer.disable_adapters and layer.merged:
+        layer.unmerge()  # as PEFT's forward would
+    if layer.disable_adapters or layer.merged:
+        return []
+    if named is None or wrapper.disable_adapters:
+        return [name for name in layer.active_adapters if name in layer.trainable_tokens_delta]
+    return named
 
 
 def mixed_forward(layer: Any, names: list[str], x: torch.Tensor, args: Any, kwargs: Any) -> Any:

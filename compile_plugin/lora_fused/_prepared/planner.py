@@ -1,26 +1,28 @@
 """From a call's mix to its routing: all the host's work that comes before the compiled code."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import peft_internals
-from .inventory import Inventory, bookkeeping
-from .mix import Mix, columns, is_weighted, names_in
+from .inventory import Inventory
+from .mix import Mix, columns, is_weighted, names_in, only
+from .overrides import Use
 from .routing import ForPeft, Operands, Routing, this_thread
+from .state import bookkeeping
 
 
 def plan(inventory: Inventory, mix: Mix | None, needs_grad: bool, outside_graph: bool) -> Routing:
     """None stands for the active adapters."""
-    if inventory.was_rebound(_names_in_use(inventory, mix), thoroughly=needs_grad):
+    if inventory.was_rebound(_use(inventory, mix, needs_grad)):
         inventory.refresh()
     if mix is not None and inventory.mix_refusal:
         raise ValueError(f"adapter_names: {inventory.mix_refusal}")
-    names = _names_in_use(inventory, mix)
-    adapters = [inventory.adapters[name] for name in names]
+    use = _use(inventory, mix, needs_grad)
+    adapters = [inventory.adapters[name] for name in use.names]
     rows = [tuple((name, 1.0) for name in inventory.active)] if mix is None else mix
     slot_of = {} if inventory.disabled else inventory.slot_of
     parts = columns(rows)
@@ -31,28 +33,30 @@ def plan(inventory: Inventory, mix: Mix | None, needs_grad: bool, outside_graph:
         routing.weights = tuple(_upload(weights, torch.float32, inventory.device) for _, weights in parts)
     if mix is not None:
         routing.for_peft = ForPeft(mix, outside_graph)
-        for path, wrapper in inventory.wrappers.items():
-            routing.for_wrappers[wrapper._lora_fused] = ForPeft(
-                _for_wrapper(wrapper, path, mix), outside_graph
-            )
+        if len(parts) > 1 or routing.weights:
+            _check_replacements(inventory, mix)
 
     trains = needs_grad and any(weight.requires_grad for each in adapters for weight in each.weights())
     drops_out = any(adapter.drops_out() for adapter in adapters)
     if needs_grad or drops_out:
-        used = [slot_of[name] for name in names if name in slot_of]
+        used = [slot_of[name] for name in use.names if name in slot_of]
         for layer in inventory.banked:
             routing.own[layer._lora_fused] = _own_operands(layer, slot_of, used, trains, drops_out)
+    for state in inventory.overridden:
+        if (operands := state.override.operands(use, trains)) is not None:
+            routing.own[state] = operands
+        if needs_grad:
+            state.freeze_tables()
     if trains:
-        inventory.note_addresses(names)
+        inventory.note_addresses(use.names)
     for place, parameter in (pair for adapter in adapters for pair in adapter.copies):
         place.copy_(parameter.detach())
     return routing
 
 
-def _names_in_use(inventory: Inventory, mix: Mix | None) -> Collection[str]:
-    if inventory.disabled:
-        return ()
-    return inventory.active if mix is None else names_in(mix)
+def _use(inventory: Inventory, mix: Mix | None, needs_grad: bool) -> Use:
+    names = () if inventory.disabled else inventory.active if mix is None else names_in(mix)
+    return Use(names, mix is not None, inventory.disabled, needs_grad)
 
 
 def _upload(values: list[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -61,15 +65,13 @@ def _upload(values: list[Any], dtype: torch.dtype, device: torch.device) -> Tens
     return pinned.to(device, non_blocking=True)
 
 
-def _for_wrapper(wrapper: Any, path: str, mix: Mix) -> Mix:
-    """An adapter that saved no copy of the module uses the original."""
-    owners = set(peft_internals.adapters_of(wrapper))
-    own = [tuple(part for part in row if part[0] in owners) for row in mix]
-    if is_weighted(own) or max(map(len, own)) > 1:
-        raise ValueError(
-            f"adapter_names: adapters that replace {path} cannot be weighted or combined in one row"
-        )
-    return own
+def _check_replacements(inventory: Inventory, mix: Mix) -> None:
+    for path, wrapper in inventory.wrappers.items():
+        own = only(mix, peft_internals.adapters_of(wrapper))
+        if is_weighted(own) or max(map(len, own)) > 1:
+            raise ValueError(
+                f"adapter_names: adapters that replace {path} cannot be weighted or combined in one row"
+            )
 
 
 def _own_operands(
@@ -83,7 +85,9 @@ def _own_operands(
             if name in slot_of and dropout.training:
                 rates[slot_of[name]] = getattr(dropout, "p", 0.0)
         with bookkeeping():
-            operands = operands._replace(dropout_rates=state.table("rates", rates, operands.a))
+            operands = operands._replace(
+                dropout_rates=state.table("rates", rates, operands.scales.dtype, operands.a.device)
+            )
     if trains:
         operands = operands._replace(**{role: bank.linked(used) for role, bank in state.banks.items()})
     state.freeze_tables()
@@ -104,9 +108,7 @@ def in_force(routing: Routing) -> Iterator[None]:
 
 
 def _switch(old: Routing | None, new: Routing | None) -> None:
-    for state in (*old.own, *old.for_wrappers) if old else ():
-        state.operands, state.for_peft = state.usual, None
+    for state in old.own if old else ():
+        state.operands = state.usual
     for state, operands in new.own.items() if new else ():
         state.operands = operands
-    for state, for_peft in new.for_wrappers.items() if new else ():
-        state.for_peft = for_peft

@@ -18,13 +18,32 @@ this_thread = threading.local()
 
 
 class Operands(NamedTuple):
-    """What a layer computes with. Each has a leading slot axis."""
+    """What a LoRA layer computes with. Each has a leading slot axis."""
 
     a: Tensor
     b: Tensor
     bias: Tensor | None
     scales: Tensor
     dropout_rates: Tensor | None = None
+
+
+class SavedWeights(NamedTuple):
+    """The copies of a module that adapters saved, the original among them."""
+
+    weights: tuple[Tensor, ...]
+    biases: tuple[Tensor, ...]
+    entries: Tensor | None  # which of them each slot uses, and last, no slot; None if there is just one
+
+
+class TokenRows(NamedTuple):
+    """Trainable tokens, by slot. The two tables have a last entry for no slot."""
+
+    rows: Tensor
+    tokens: Tensor  # padded with -1
+    columns: Tensor  # padded with other tokens, so that a head can write all of them without a clash
+
+
+AnyOperands = Operands | SavedWeights | TokenRows
 
 
 class ForPeft(NamedTuple):
@@ -43,9 +62,8 @@ class Routing:
     weights: tuple[Tensor, ...] | None = None
     sequences: tuple[Tensor, ...] = ()  # the call's inputs whose tokens a layer may fold into the batch
     # For the layers that differ from their usual operands in this call.
-    own: dict[Any, Operands] = field(default_factory=dict)
+    own: dict[Any, AnyOperands] = field(default_factory=dict)
     for_peft: ForPeft | None = None  # None: the active adapters
-    for_wrappers: dict[Any, ForPeft] = field(default_factory=dict)
     layer_kwargs: dict[str, Any] = field(default_factory=dict)
     outdated: bool = False  # the model's own forward has changed an adapter's scale or state
 

@@ -145,33 +145,29 @@ def test_a_forward_that_changes_a_scale_itself():
         assert_close(fast(x), plain(x))
 
 
-@pytest.mark.parametrize(
-    ("settings", "reason"),
-    [
-        ({"modules_to_save": ["lm_head"]}, "saved modules"),
-        ({"trainable_token_indices": [3, 5]}, "trainable tokens"),
-        ({"target_modules": ["embed_tokens", "q_proj", "v_proj"]}, "Embedding layer"),
-    ],
-)
-def test_layers_without_banks_follow_the_mix(settings, reason):
-    fast, plain = twins(llama((4, 8, 3), **{"target_modules": ["q_proj", "v_proj"], **settings}))
-    for model in (fast, plain):
-        torch.manual_seed(0)
-        for parameter in model.parameters():
-            parameter.add_(torch.randn(parameter.shape, device=DEVICE) * 0.1)
+def with_hooked_head(model):
+    model.get_output_embeddings().original_module.register_forward_hook(lambda *args: None)
+    return model
+
+
+def test_a_layer_that_we_cannot_route_follows_the_mix():
+    fast, plain = twins(
+        with_hooked_head(llama((4, 8, 3), target_modules=["q_proj"], modules_to_save=["lm_head"]))
+    )
     with lora_fused.capture() as report:
-        assert_same_logits(fast, plain)
         assert_same_logits(fast, plain, adapter_names=MIX)
-    assert report.counts["lora"] >= 4
-    assert sum(reason in entry.reason for entry in report.declined) == 1
+    assert report.counts["lora"] == 1
+    assert sum("has hooks" in entry.reason for entry in report.declined) == 1
     with no_compile():
         assert_same_logits(fast, plain, adapter_names=MIX[::-1])
     batch = {**prompt(), "use_cache": True, "adapter_names": MIX, "num_beams": 2, "max_new_tokens": 3}
-    assert torch.equal(fast.generate(**batch), plain.generate(**batch))
+    assert torch.equal(lora_fused.prepare(copy.deepcopy(plain)).generate(**batch), plain.generate(**batch))
 
 
-def test_weighted_rows_in_a_layer_without_a_bank():
+@pytest.mark.parametrize("scale_grad_by_freq", [False, True], ids=["in banks", "through PEFT"])
+def test_weighted_rows_in_an_embedding(scale_grad_by_freq):
     plain = llama((4, 8), target_modules=["embed_tokens", "q_proj"])
+    plain.get_input_embeddings().base_layer.scale_grad_by_freq = scale_grad_by_freq
     fast, batch = lora_fused.prepare(copy.deepcopy(plain)), prompt(2)
     plain.add_weighted_adapter(["a0", "a1"], [0.7, 0.3], "both", combination_type="cat")
     got = fast(**batch, adapter_names=[{"a0": 0.7, "a1": 0.3}, "a1"]).logits
