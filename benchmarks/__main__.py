@@ -1,4 +1,4 @@
-"""Time lora-fused beside the base model, Inductor and vLLM's kernels."""
+"""Time lora-fused beside the base model, Inductor and other libraries' kernels."""
 
 import argparse
 import platform
@@ -10,7 +10,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from . import generate, layer, model, peers, results
+from . import embedding, generate, layer, merge, model, peers, results
 from .workers import measure
 
 SECTIONS = {
@@ -22,10 +22,14 @@ SECTIONS = {
     "prepared": lambda tuned: model.jobs(model.PREPARED, tuned),
     "generate": lambda tuned: generate.jobs(),
     "whole": lambda tuned: model.jobs(model.WHOLE, tuned),
+    "embedding": embedding.jobs,
+    "tokens": lambda tuned: model.jobs(model.TOKENS, tuned),
+    "merge": merge.jobs,
     "cpu": lambda tuned: model.jobs(model.CPU, tuned=False),
     "cpu-prepared": lambda tuned: model.jobs(model.PREPARED_CPU, tuned=False),
 }
 ON_CPU = {"cpu", "cpu-prepared"}
+PEERS = {"vllm": {"layer", "sweep", "merge"}, "flashinfer": {"merge"}, "flag_gems": {"embedding"}}
 
 
 def _machine(on_gpu: bool) -> dict[str, str]:
@@ -65,10 +69,11 @@ def main() -> None:
         _machine(not ON_CPU.issuperset(sections)),
     )
     measurements, notes, failed = [], [], False
-    if {"layer", "sweep"} & set(sections) and not peers.vllm_is_available():
-        notes.append(
-            f"vLLM's kernels were not found in {peers.FOLDER} and are left out; `make peers` fetches them."
-        )
+    for package, users in PEERS.items():
+        if users & set(sections) and not peers.is_available(package):
+            notes.append(
+                f"{package} was not found in {peers.FOLDER} and is left out; `make peers` fetches it."
+            )
     with Progress(console=console) as progress:
         for wave in [sections] if arguments.at_once else [[section] for section in sections]:
             jobs = [job for section in wave for job in SECTIONS[section](not arguments.no_tuned)]

@@ -11,7 +11,7 @@ from torch import Tensor
 from lora_fused._demo import relative_error
 
 from . import peers
-from .results import BASE, OURS
+from .results import BASE, INDUCTOR, OURS, TUNED_INDUCTOR
 from .timing import captured, replay_ms
 from .workers import Job, Variant
 
@@ -145,11 +145,11 @@ def _prepare(rows: int, row_length: int, adapters: int, tuned: bool) -> list[Var
     steps = {
         BASE: lambda: [F.linear(group.x, weight) for group in groups for weight in group.weights],
         OURS: compiled(backend="lora_fused"),
-        "Inductor": compiled(),
+        INDUCTOR: compiled(),
     }
     if tuned:
-        steps["Inductor, tuned"] = compiled(options={"coordinate_descent_tuning": True})
-    if peers.vllm_is_available():
+        steps[TUNED_INDUCTOR] = compiled(options={"coordinate_descent_tuning": True})
+    if peers.is_available("vllm"):
         steps |= _vllm_steps(groups, ids.repeat_interleave(row_length), adapters)
 
     tokens = f"{rows} x {row_length}" if row_length > 1 else rows

@@ -12,18 +12,17 @@ from transformers import StaticCache
 import lora_fused
 from lora_fused._demo import relative_error, sharing_weights
 
-from .results import BASE, OURS
+from .results import BASE, EAGER, INDUCTOR, NO_TOKENS, OURS, TUNED_INDUCTOR
 from .timing import Step, device_ms, wall_ms
 from .workers import Job, Variant
-from .workloads import Workload, random_models
+from .workloads import Workload, random_models, with_adapters
 
-INDUCTOR, TUNED_INDUCTOR, EAGER = "Inductor", "Inductor, tuned", "stock PEFT, eager"
 CACHE_LENGTH = 256
 
 
 def _settings(workload: Workload, name: str) -> dict[str, Any]:
     options = workload._replace(tuned=workload.tuned or name == TUNED_INDUCTOR).options()
-    return {"backend": OURS if name == OURS else "inductor", "options": options}
+    return {"backend": OURS if name in (OURS, NO_TOKENS) else "inductor", "options": options}
 
 
 def _compiled(workload: Workload, name: str, model: Any) -> Any:
@@ -92,11 +91,16 @@ def _variants(workload: Workload, name: str, model: Any, is_cold: bool) -> list[
 def _prepare(workload: Workload, names: Sequence[str]) -> list[Variant]:
     base, adapted = random_models(workload)
     models = {name: base if name == BASE else adapted for name in names}
+    if NO_TOKENS in names:
+        models[NO_TOKENS] = with_adapters(base, workload._replace(trainable_tokens=0))
     return [v for name, model in models.items() for v in _variants(workload, name, model, name == names[0])]
 
 
 def _processes(workload: Workload, tuned: bool) -> list[tuple[str, ...]]:
     """A process holds a model, so variants share one unless their compile is timed or slow."""
+    if workload.trainable_tokens:
+        rival = TUNED_INDUCTOR if tuned else INDUCTOR
+        return [(OURS, NO_TOKENS), *[(rival,)] * (not workload.prepared)]
     if not workload.prepared:
         apart = not workload.tuned or workload.adapters > 1
         return [(OURS, BASE), (INDUCTOR,)] if apart else [(OURS, BASE, INDUCTOR)]
@@ -108,7 +112,11 @@ def _processes(workload: Workload, tuned: bool) -> list[tuple[str, ...]]:
 
 
 def jobs(workloads: Sequence[Workload], tuned: bool) -> list[Job]:
-    again = [each._replace(tuned=True) for each in workloads if tuned and not each.prepared]
+    again = [
+        each._replace(tuned=True)
+        for each in workloads
+        if tuned and not (each.prepared or each.trainable_tokens)
+    ]
     return [
         functools.partial(_prepare, workload, names)
         for workload in [*workloads, *again]
@@ -126,5 +134,6 @@ PREPARED = [
     Workload(32, 1, 8, prepared=True),
     Workload(8, 1024, 8, prepared=True),
 ]
+TOKENS = [Workload(32, 1, 1, trainable_tokens=16), Workload(32, 1, 8, prepared=True, trainable_tokens=16)]
 PREPARED_CPU = [Workload(16, 1, 8, "cpu", prepared=True)]
 WHOLE = [Workload(32, 1, 8, prepared=True, whole=True)]

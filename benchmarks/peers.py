@@ -1,4 +1,4 @@
-"""vLLM's LoRA kernels, from an installed vLLM or from the files of its wheel (`make peers`)."""
+"""vLLM's, FlashInfer's and FlagGems' Triton kernels, installed or as files of their wheels (`make peers`)."""
 
 import importlib
 import importlib.util
@@ -23,6 +23,9 @@ class _Platform:
 
     def is_device_capability(self, capability: int) -> bool:
         return torch.cuda.get_device_capability() == divmod(capability, 10)
+
+    def fp8_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fn
 
 
 class _Silent:
@@ -50,17 +53,25 @@ def _stand_in_for_the_rest_of_vllm() -> None:
             "async_tensor_h2d": lambda data, dtype, device: torch.tensor(data, dtype=dtype, device=device),
         },
         _KERNELS: {},
+        "vllm.v1.attention.ops": {},
     }
+    _stand_in(names)
+
+
+def _stand_in(names: dict[str, dict[str, Any]]) -> None:
+    """Modules with just these names, whose submodules come from the wheel's files."""
     for name, contents in names.items():
         parts = name.split(".")
         for depth in range(1, len(parts) + 1):
-            module = sys.modules.setdefault(".".join(parts[:depth]), types.ModuleType(parts[depth - 1]))
+            module = sys.modules.setdefault(
+                ".".join(parts[:depth]), types.ModuleType(".".join(parts[:depth]))
+            )
             module.__path__ = [str(FOLDER.joinpath(*parts[:depth]))]
         vars(module).update(contents)
 
 
-def vllm_is_available() -> bool:
-    return FOLDER.joinpath(*_KERNELS.split(".")).is_dir() or importlib.util.find_spec("vllm") is not None
+def is_available(package: str) -> bool:
+    return FOLDER.joinpath(package).is_dir() or importlib.util.find_spec(package) is not None
 
 
 def load_vllm() -> types.SimpleNamespace:
@@ -71,4 +82,29 @@ def load_vllm() -> types.SimpleNamespace:
         shrink=importlib.import_module(f"{_KERNELS}.lora_shrink_op")._lora_shrink,
         expand=importlib.import_module(f"{_KERNELS}.lora_expand_op")._lora_expand,
         metadata=importlib.import_module(f"{_KERNELS}.lora_kernel_metadata").LoRAKernelMeta,
+        merge=importlib.import_module("vllm.v1.attention.ops.triton_merge_attn_states").merge_attn_states,
     )
+
+
+def load_flashinfer() -> types.ModuleType:
+    if FOLDER.joinpath("flashinfer").is_dir():
+        needs = {
+            "get_compute_capability": torch.cuda.get_device_capability,
+            "GPUArchitectureError": RuntimeError,
+        }
+        _stand_in({"flashinfer.utils": needs, "flashinfer.triton.kernels": {}})
+    return importlib.import_module("flashinfer.triton.cascade")
+
+
+def load_flag_gems() -> types.ModuleType:
+    """Its `libentry` only speeds up a launch on the host, which a CUDA graph's replay skips anyway."""
+    if FOLDER.joinpath("flag_gems").is_dir():
+        _stand_in(
+            {
+                "flag_gems.runtime": {"torch_device_fn": torch.cuda},
+                "flag_gems.utils": {"libentry": lambda: lambda kernel: kernel},
+                "flag_gems.utils.triton_lang_helper": {"use_tl_extra": lambda function: function},
+                "flag_gems.ops": {},
+            }
+        )
+    return importlib.import_module("flag_gems.ops.embedding")

@@ -8,6 +8,10 @@ from rich.table import Table
 
 OURS = "lora_fused"
 BASE = "base"
+COPY = "copy"
+NO_TOKENS = "lora_fused, without the tokens"
+FLOORS = (BASE, COPY, NO_TOKENS)  # a workload has one
+EAGER, INDUCTOR, TUNED_INDUCTOR = "eager", "Inductor", "Inductor, tuned"
 
 
 @dataclass
@@ -25,15 +29,18 @@ def by_workload(measurements: list[Measurement]) -> dict[str, dict[str, dict[str
 
 
 def table(measurements: list[Measurement]) -> Table:
-    out = Table("workload", "variant", "ms", "x base", "x ours", "GPU ms", "error", "cold compile, s", "warm")
+    out = Table(
+        "workload", "variant", "ms", "x floor", "x ours", "GPU ms", "error", "cold compile, s", "warm"
+    )
     for workload, variants in by_workload(measurements).items():
-        for row, (name, figures) in enumerate(sorted(variants.items(), key=lambda item: item[0] != BASE)):
+        floor = next((name for name in variants if name in FLOORS), None)
+        for row, (name, figures) in enumerate(sorted(variants.items(), key=lambda item: item[0] != floor)):
             ratios = [
-                f"{figures['ms'] / variants[v]['ms']:.2f}" if v in variants else "" for v in (BASE, OURS)
+                f"{figures['ms'] / variants[v]['ms']:.2f}" if v in variants else "" for v in (floor, OURS)
             ]
             formats = {"device_ms": ".3f", "error": ".1e", "cold_compile_s": ".0f", "warm_compile_s": ".0f"}
             extras = [format(figures[key], form) if key in figures else "" for key, form in formats.items()]
-            out.add_row("" if row else workload, name, f"{figures['ms']:.3f}", *ratios, *extras)
+            out.add_row("" if row else workload, name, f"{figures['ms']:.4g}", *ratios, *extras)
         out.add_section()
     return out
 

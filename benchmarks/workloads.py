@@ -34,6 +34,7 @@ class Workload(NamedTuple):
     bf16_adapters: bool = False
     unused_adapters: int = 0
     whole: bool = False
+    trainable_tokens: int = 0  # of each adapter; the head is then tied
 
     def __str__(self) -> str:
         kind = f"decode, rows {self.rows}"
@@ -41,6 +42,7 @@ class Workload(NamedTuple):
             kind = f"prefill, {self.rows} x {self.row_length}"
         model = "CPU, " * (self.device == "cpu") + "Llama-3-8B, " * self.whole
         adapters = f"adapters {self.adapters}" + f" of {self.loaded}" * bool(self.unused_adapters)
+        adapters += ", trainable tokens" * bool(self.trainable_tokens)
         how = "prepared" if self.prepared else "stock"
         return f"{model}{how} {kind}, {'bf16 ' * self.bf16_adapters}{adapters}{', tuned' * self.tuned}"
 
@@ -78,20 +80,34 @@ def _add_like_the_first(model: Any, names: list[str]) -> None:
                 table[name].reset_parameters()
 
 
+def with_adapters(base: Any, workload: Workload) -> Any:
+    """A PEFT model on the same weights."""
+    settings: dict[str, Any] = {"lora_alpha": 32, "task_type": "CAUSAL_LM"}
+    names = [f"task{i}" for i in range(workload.loaded)]
+    if workload.trainable_tokens:
+        settings["trainable_token_indices"] = list(range(0, 1000, 1000 // workload.trainable_tokens))[
+            : workload.trainable_tokens
+        ]
+    added = len(names) if workload.trainable_tokens else 1
+    with torch.device(workload.device):
+        adapted = add_random_adapters(sharing_weights(base), dict.fromkeys(names[:added], 16), **settings)
+    _add_like_the_first(adapted, names[added:])
+    for name, parameter in adapted.named_parameters():
+        if "lora_" in name and workload.bf16_adapters:
+            parameter.data = parameter.data.bfloat16()
+        if "trainable_tokens_delta" in name:
+            parameter.data.normal_(std=0.05)
+    return adapted
+
+
 def random_models(workload: Workload) -> tuple[Any, Any]:
     """The base model, and a PEFT model on the same weights."""
     torch.manual_seed(0)
     if workload.device == "cpu":
         torch.set_num_threads(1)
     dtype = torch.bfloat16 if workload.device == "cuda" else torch.float32
-    config = LlamaConfig(**SHAPES[workload.device] | (WHOLE_LLAMA if workload.whole else {}))
+    shape = SHAPES[workload.device] | (WHOLE_LLAMA if workload.whole else {})
+    config = LlamaConfig(**shape | ({"tie_word_embeddings": True} if workload.trainable_tokens else {}))
     with torch.device(workload.device):
         base = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-        adapted = add_random_adapters(
-            sharing_weights(base), {"task0": 16}, lora_alpha=32, task_type="CAUSAL_LM"
-        )
-    _add_like_the_first(adapted, [f"task{i}" for i in range(1, workload.loaded)])
-    for name, parameter in adapted.named_parameters():
-        if "lora_" in name and workload.bf16_adapters:
-            parameter.data = parameter.data.bfloat16()
-    return base, adapted
+    return base, with_adapters(base, workload)

@@ -32,6 +32,7 @@ class Value:
     users: list[Value] = field(default_factory=list)
     own_node: fx.Node | None = None  # None for a step inside one call, and for a write
     overwrites: Value | None = None  # the same tensor's earlier contents
+    visible_write: Op | None = None  # the out-of-place form of a write that others can see
     contracts: bool = False  # it is a matmul's result, but for views, casts, scales and a bias
     identity: Hashable = None  # equal for integer tensors that are computed alike
 
@@ -124,9 +125,10 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Select:
-    """One entry of the first axis."""
+    """One entry of an axis, which it drops."""
 
     source: Value
+    axis: int
     position: int
 
 
@@ -158,6 +160,23 @@ class Scatter:
 
 
 @dataclass(frozen=True)
+class Function:
+    """Element by element. "offset" is the first operand times the second, plus the third."""
+
+    name: str
+    operands: tuple[Value | float, ...]
+
+
+@dataclass(frozen=True)
+class AlongAxis:
+    """softmax, log_softmax or logsumexp."""
+
+    name: str
+    source: Value
+    axis: int
+
+
+@dataclass(frozen=True)
 class OneHot:
     index: Value
 
@@ -186,7 +205,20 @@ class Zeros:
 
 
 Indexing = Gather | Lookup | Select | Concat | MaskedWrite | Scatter | OneHot
-Op = Product | Reshape | Cast | Add | Where | Indexing | Equals | Iota | Integers | Zeros
+Op = (
+    Product
+    | Reshape
+    | Cast
+    | Add
+    | Where
+    | Function
+    | AlongAxis
+    | Indexing
+    | Equals
+    | Iota
+    | Integers
+    | Zeros
+)
 
 
 def operands(op: Op) -> list[Value]:

@@ -12,14 +12,15 @@ from .builder import Builder
 from .canonical import Value
 from .embedding.rule import find_embeddings
 from .lora.rule import find_lora
+from .merge.rule import find_merges
 from .region import late_inputs
 from .rule import Declined, Match, Rewrite, Rule, module_path, source_line
 from .sizes import shape_of
 from .torch_internals import example, faking, is_dynamo_signal
 from .view import GraphView
 
-FAMILIES = ("lora", "embedding", "merge")
-RULES: dict[str, Rule] = {"lora": find_lora, "embedding": find_embeddings}
+RULES: dict[str, Rule] = {"lora": find_lora, "embedding": find_embeddings, "merge": find_merges}
+FAMILIES = tuple(RULES)
 
 
 @dataclass
@@ -48,7 +49,6 @@ class _Pass:
         self._made: dict[Hashable, Any] = {}
         self._replaced: set[Value] = set()
         self._still_read: set[Value] = set()
-        self._moved: set[fx.Node] = set()
 
     def run(self, rule: Rule) -> None:
         try:
@@ -84,9 +84,8 @@ class _Pass:
         region = match.region
         anchor = view.values[region.position].origin
         for node in late_inputs(view, region):
-            if node not in self._moved:
-                anchor.prepend(node)
-                self._moved.add(node)
+            anchor.prepend(node)
+            view.position[node] = region.position - 1
         builder = Builder(anchor, region.inputs, self._made)
         try:
             with faking(view.graph):
@@ -110,14 +109,17 @@ class _Pass:
         self._still_read |= {factor.value for factor in region.inputs}
         view.position.update(dict.fromkeys(builder.created, region.position))
         for node, new, root in zip(nodes, results, region.roots, strict=True):
+            first_reader = max(root.position + 1, region.position)
             for handle in view.handles(root):
-                for user in [user for user in handle.users if view.position[user] > root.position]:
-                    user.replace_input_with(handle, node)
+                for user in [user for user in handle.users if view.position[user] >= first_reader]:
+                    if user not in builder.created:
+                        user.replace_input_with(handle, node)
             root.own_node = node
-            where = module_path(root.origin), source_line(root.origin)
-            self._outcome.rewrites.append(
-                Rewrite(self._family, new.op, new.implementation, *where, new.detail)
-            )
+            if new.op:
+                where = module_path(root.origin), source_line(root.origin)
+                self._outcome.rewrites.append(
+                    Rewrite(self._family, new.op, new.implementation, *where, new.detail)
+                )
 
     def _sweep(self, view: GraphView) -> None:
         """Drop the replaced writes, and whatever was computed only for replaced nodes."""

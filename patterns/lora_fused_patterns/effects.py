@@ -25,7 +25,7 @@ _INDEX_ARITHMETIC = {
     "add", "sub", "mul", "floordiv", "mod", "remainder", "neg", "abs", "clamp", "clamp_min", "clamp_max",
     "clip", "relu", "maximum", "minimum", "eq", "ne", "lt", "le", "gt", "ge", "and_", "or_", "invert",
     "logical_and", "logical_or", "logical_not", "where", "masked_fill", "getitem", "select", "narrow",
-    "repeat", "item", "bitwise_not",
+    "repeat", "item", "bitwise_not", "max", "amax", "detach", "scatter_reduce", "unbind",
 }  # fmt: skip
 
 

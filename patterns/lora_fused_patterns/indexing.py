@@ -72,9 +72,9 @@ def _is_plain(index: Any) -> bool:
 @reads("getitem")
 def _getitem(call: Call, table: Any, index: Any) -> Op | None:
     if not is_tensor(table):
-        return None
+        return _unbound(call, table, index)
     if (gathered := _read_index(call, table, index)) is None:
-        return _select(call, table, 0, index)
+        return _one_entry(call, table, _items(table, index))
     if not gathered:
         return Reshape(table)
     if len(gathered) > 1:
@@ -98,8 +98,39 @@ def _on_several_axes(call: Call, table: Value, gathered: dict[int, Value]) -> Op
 
 @reads("select")
 def _select(call: Call, input: Value, dim: Any, index: Any) -> Op | None:
-    is_plain = type(index) is int and dim == 0 and isinstance(input.shape[0], int)
-    return Select(input, index % input.shape[0]) if is_plain else None
+    if not all_ints((dim, index)) or not isinstance(input.shape[dim], int):
+        return None
+    axis = dim % len(input.shape)
+    entry, shape = (
+        Select(input, axis, index % input.shape[axis]),
+        input.shape[:axis] + input.shape[axis + 1 :],
+    )
+    return entry if shape == call.result.shape else Reshape(call.step(entry, shape))
+
+
+def _one_entry(call: Call, table: Value, items: list[Any]) -> Op | None:
+    """`w[:, 0]`, or `w[:, :1]`."""
+    cut = [(axis, item) for axis, item in enumerate(items) if item != slice(None)]
+    if len(cut) != 1 or not isinstance(count := table.shape[cut[0][0]], int):
+        return None
+    axis, entry = cut[0]
+    if isinstance(entry, slice):
+        entries = _entries(entry, count)
+        entry = entries[0] if len(entries) == 1 else None
+    return _select(call, table, axis, entry)
+
+
+def _entries(part: slice, count: int) -> range:
+    """None of them if a bound is not a plain number."""
+    bounds = [bound for bound in (part.start, part.stop, part.step) if bound is not None]
+    return range(count)[part] if bounds and all_ints(bounds) else range(0)
+
+
+def _unbound(call: Call, parts: Any, index: Any) -> Op | None:
+    if not isinstance(parts, Value) or name_of(parts.origin) != "unbind" or len(parts.inputs) != 1:
+        return None
+    node = parts.origin
+    return _select(call, parts.inputs[0], node.kwargs.get("dim", (*node.args[1:], 0)[0]), index)
 
 
 @reads("index_select")
@@ -206,8 +237,7 @@ def _written_rows(call: Call, target: Value, index: Any) -> Value | None:
         return None
     count = target.shape[0]
     if isinstance(first, slice) and isinstance(count, int) and len(target.shape) == 2:
-        bounds = [bound for bound in (first.start, first.stop, first.step) if bound is not None]
-        rows = range(count)[first] if bounds and all_ints(bounds) else ()
+        rows = _entries(first, count)
         return _constant(call, rows) if 0 < len(rows) <= _LONGEST_SLICE else None
     return _as_index(call, [first] if type(first) is int and len(target.shape) == 2 else first)
 
@@ -250,6 +280,11 @@ def _index_copy(call: Call, input: Value, dim: Any, index: Value, source: Value)
 def _scatter(call: Call, input: Value, dim: Any, index: Value, src: Any, *, adds: bool = False) -> Op | None:
     rows = _one_for_each_row(call, input, dim, index) if is_tensor(src) and src.shape == index.shape else None
     return _strict_write(input, 0, rows, src, adds) if rows else None
+
+
+@reads("scatter_reduce")
+def _scatter_reduce(call: Call, input: Value, dim: Any, index: Value, src: Value, reduce: str) -> Op | None:
+    return _scatter(call, input, dim, index, src, adds=True) if reduce == "sum" else None
 
 
 @reads("scatter_add")

@@ -28,6 +28,10 @@ class Labels:
         self._sizes: list[Size] = []
         self._halves: dict[int, Axis] = {}
 
+    @property
+    def splits(self) -> int:
+        return len(self._halves)
+
     def new(self, size: Size) -> Axis:
         if size == 1:
             return ()

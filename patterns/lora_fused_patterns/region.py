@@ -19,15 +19,16 @@ _LATE = "an input is ready only after the first result is needed"
 
 @dataclass(frozen=True)
 class Region:
-    """The new call goes where the first root is. Inner values that others use stay in the graph."""
+    """The new call goes at `place`, or where the first root is. Inner values that others use stay."""
 
     roots: tuple[Value, ...]
     inner: tuple[Factor, ...]
     inputs: tuple[Factor, ...]
+    place: int | None = None
 
     @property
     def position(self) -> int:
-        return min(root.position for root in self.roots)
+        return min(root.position for root in self.roots) if self.place is None else self.place
 
     def __or__(self, other: Region) -> Region:
         return Region(self.roots + other.roots, self.inner + other.inner, self.inputs + other.inputs)

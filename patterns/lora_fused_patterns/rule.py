@@ -36,10 +36,12 @@ class Declined:
 
 @dataclass(frozen=True)
 class Emitted:
+    """Without an op it is a further result of the place before it."""
+
     node: fx.Node
-    op: str
-    implementation: str
-    detail: str
+    op: str = ""
+    implementation: str = ""
+    detail: str = ""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from .canonical import (
     Add,
     Cast,
     Equals,
+    Function,
     Integers,
     Iota,
     LocalAxes,
@@ -192,7 +193,7 @@ def _repeat(
 
 
 @reads("mul", "multiply")
-def _multiply(call: Call, input: Any, other: Any) -> Op | None:
+def multiply(call: Call, input: Any, other: Any) -> Op | None:
     if not call.result.dtype.is_floating_point:
         return None
     scale, terms = 1.0, []
@@ -212,12 +213,14 @@ def _multiply(call: Call, input: Any, other: Any) -> Op | None:
 def _divide(call: Call, input: Any, other: Any, *, rounding_mode: Any = None) -> Op | None:
     if rounding_mode is not None:
         return _floor_divide(call, input, other)
-    return _multiply(call, input, 1 / other) if is_number(other) and other != 0 else None
+    if is_tensor(other) and (is_tensor(input) or is_number(input)):
+        return Function("divide", (input, other))
+    return multiply(call, input, 1 / other) if is_number(other) and other != 0 else None
 
 
 @reads("neg")
 def _negate(call: Call, input: Value) -> Op | None:
-    return _multiply(call, input, -1)
+    return multiply(call, input, -1)
 
 
 @reads("add")
@@ -226,8 +229,10 @@ def add(call: Call, input: Any, other: Any, *, alpha: Any = 1) -> Op | None:
         return None
     if is_tensor(input) and is_tensor(other):
         return Add(input, other, alpha)
-    # Python's sum() starts from 0.
-    return _multiply(call, other, alpha) if is_number(input) and input == 0 else None
+    if is_number(input) and is_tensor(other):
+        # Python's sum() starts from 0.
+        return Function("offset", (other, alpha, input)) if input else multiply(call, other, alpha)
+    return Function("offset", (input, 1, alpha * other)) if is_tensor(input) and is_number(other) else None
 
 
 @reads("sub", "subtract")

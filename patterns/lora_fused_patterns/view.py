@@ -3,14 +3,14 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import networkx as nx
 import torch
 from torch import fx
 
-from . import contractions, effects, indexing, spellings  # noqa: F401  (importing registers the readers)
+from . import contractions, effects, functions, indexing, spellings  # noqa: F401  (importing registers the readers)
 from .canonical import Add, Cast, Integers, Op, Product, Reshape, Value, Where, operands
 from .sizes import Size, memory_order
 from .torch_internals import example, is_plain_tensor, storage_id, symbolic
@@ -88,6 +88,9 @@ class GraphView:
                 value.own_node, value.overwrites = None, self._current[target]
                 for handle in self.handles(value):
                     self._current[handle] = value
+        elif target and functional and target is node.args[0]:
+            trial = replace(value)
+            value.visible_write = trial.op if self._read(trial, functional) else None
         elif name and not written:
             self._read(value, name)
         if value.op is None:

@@ -17,7 +17,34 @@ TARGETS = {
     "sm_100": ("cuda", 100, 32, 227),
     "gfx942": ("hip", "gfx942", 64, 64),
 }
-KERNELS = ("route", "group_rows", "gather_matmul", "bank_gradient", "shrink", "delta", "base_gemm")
+KERNELS = (
+    "route", "group_rows", "gather_matmul", "bank_gradient", "shrink", "delta", "base_gemm",
+    "lookup", "sum_runs", "sum_parts", "routed_linear", "merge", "merge_backward", "count_owners",
+    "place_states",
+)  # fmt: skip
+
+
+def launch_embeddings_and_merges(card):
+    from lora_fused_kernels.embedding.gpu import gradient, heads, lookup
+    from lora_fused_kernels.merge.gpu import launches
+    from lora_fused_kernels.merge.problem import Merge
+
+    heads.hardware = lambda device: card
+    table, tokens = torch.empty(64, 4096, dtype=torch.bfloat16), torch.zeros(300, dtype=torch.int32)
+    bank, x = torch.empty(4096, 2, 64).permute(1, 2, 0), table[:1].expand(300, -1).contiguous()
+    lookup.lookup([table, table], [64, 64], 64, tokens.long(), None, tokens[:64], table.dtype)
+    lookup.lookup([table, bank], [64, 128], 192, tokens, tokens, None, table.dtype)
+    gradient.sum_rows(x, tokens, tokens, tokens, table)
+    heads.routed_linear(x, [x, x], [x[0], x[0]], tokens[:3], None, x[:, :300])
+
+    v, s = table.view(4, 16, 32, 128), torch.empty(4, 16, 32)
+    pair, ragged = (
+        Merge([v[0], v[1]], [s[0], s[1]], 1.0, v.dtype),
+        Merge([v[0]], [s[0]], 1.0, v.dtype, None, tokens[:16], 16),
+    )
+    launches.merge(pair, pair.values[0], s[0], tokens > 0)
+    launches.merge(ragged._replace(owners=None, indptr=tokens, sums=[s[0]], shift=s[0]), v[1], s[1], None)
+    launches.merge_backward(ragged, v[0], s[0])
 
 
 def build_everything(name):
@@ -72,6 +99,7 @@ def build_everything(name):
             gather_matmul.gather_matmul(p.x, p.a[0], p.slots, p.order, low, low, 1.0, 0, dtype)
             gather_matmul.bank_gradient(low, p.x, p.slots, 2, f32)
     launches.project(projection(tokens=64, form="dense", ranks=(256,), **sizes))
+    launch_embeddings_and_merges(card)
     print(json.dumps(built))
 
 

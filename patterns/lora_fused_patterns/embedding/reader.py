@@ -226,7 +226,7 @@ class RowReader:
                 steps.append(source)
                 source = source.input(source.value.op.source, ())
             pick, row = source.value.op, 0
-            if isinstance(pick, Select) and self.net.is_open_to(source):
+            if isinstance(pick, Select) and pick.axis == 0 and self.net.is_open_to(source):
                 steps.append(source)
                 source, row = source.input(pick.source, ()), pick.position
             elif source.value.shape[:1] != (1,):

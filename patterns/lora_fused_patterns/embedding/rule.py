@@ -8,8 +8,10 @@ from lora_fused_kernels.library import FLOAT_DTYPES, PLAIN, TRITON, uses_triton
 from ..builder import Builder
 from ..canonical import (
     Add,
+    AlongAxis,
     Cast,
     Concat,
+    Function,
     Gather,
     Integers,
     Iota,
@@ -64,7 +66,7 @@ def _near_tables(view: GraphView) -> set[Value]:
     def is_near(value: Value) -> bool:
         if isinstance(value.op, Gather | Lookup | MaskedWrite | Scatter | OneHot):
             return True
-        inputs = value.inputs if value.op else ()
+        inputs = () if isinstance(value.op, Function | AlongAxis | None) else value.inputs
         return any(source in near or (source.origin is value.origin and is_near(source)) for source in inputs)
 
     for value in view.values:

@@ -10,7 +10,7 @@ import torch
 
 from lora_fused_kernels.library import FLOAT_DTYPES
 
-from ..canonical import Add, Gather, Product, Value, Where
+from ..canonical import Add, AlongAxis, Function, Gather, Product, Value, Where
 from ..effects import name_of
 from ..network import Axis, Factor, Labels, Mask, Network, Selector
 
@@ -301,7 +301,9 @@ class _Reader:
             name = name_of(source.origin) or ""
             if name.startswith("conv") and not isinstance(source.op, Product):
                 reason = "its first convolution has overlapping or padded windows"
-            elif source.op is None and [_is_matmul(v) for v in source.inputs if v.is_tensor] == [True]:
+            elif isinstance(source.op, Function | AlongAxis | None) and [
+                _is_matmul(v) for v in source.inputs if v.is_tensor
+            ] == [True]:
                 reason = f"{name or 'an unknown operation'} lies between its two matmuls"
         if reason:
             self.frame.misses[net.matmuls[0]] = reason

@@ -91,10 +91,10 @@ def lora_fused_sum_parts(
         totals = tl.zeros((BLOCK_P, BLOCK_D), parts_ptr.dtype.element_ty)
         start = chunk + 1
         while next_key == key:
-            later = start + tl.arange(0, BLOCK_P)[:, None]
+            later = start + tl.arange(0, BLOCK_P)
             _token, keys = _key_at(keys_ptr, order_ptr, later * chunk_length, tokens)
-            mask = (keys == key) & (column[None, :] < WIDTH)
-            totals += tl.load(parts_ptr + 2 * later * WIDTH + column[None, :], mask, 0.0)
+            mask = (keys == key)[:, None] & (column[None, :] < WIDTH)
+            totals += tl.load(parts_ptr + 2 * later[:, None] * WIDTH + column[None, :], mask, 0.0)
             start += BLOCK_P
             _, next_key = _key_at(keys_ptr, order_ptr, start * chunk_length, tokens)
         total = tl.load(parts_ptr + (2 * chunk + 1) * WIDTH + column, column < WIDTH, 0.0) + tl.sum(totals, 0)

@@ -1,0 +1,1 @@
+"""The `merge` family: partial softmax results, combined by their log-sum-exps."""

@@ -1,0 +1,1 @@
+"""The merge ops in Triton."""

@@ -1,0 +1,1 @@
+"""The `merge` family: softmax states that are combined by their log-sum-exps, proved by algebra."""

@@ -1,0 +1,214 @@
+"""The `merge` rule: prove each merge, join chains of them, and find the place for the call."""
+
+import functools
+from collections.abc import Collection
+from dataclasses import replace
+
+from lora_fused_kernels.library import FLOAT_DTYPES, uses_triton
+from lora_fused_kernels.merge.problem import MAX_SEPARATE_STATES
+
+from ..canonical import Add, Cast, Concat, Function, Product, Scatter, Value, is_view, widens
+from ..network import Factor, Labels
+from ..region import Region, obstacle, unreadable_input
+from ..rule import Findings, Match, OnFailure
+from ..torch_internals import example, storage_id
+from ..view import GraphView
+from .algebra import NoProof
+from .emit import emit_merge
+from .expansion import Expansion, Sums
+from .proof import Found, Prover, State
+from .roles import Role, Roles
+
+# A row's states are taken in turn, so a longer axis is better left to a parallel reduction.
+_MOST_STACKED = 256
+
+
+def find_merges(view: GraphView, on_failure: OnFailure) -> Findings:
+    roles, findings = Roles(view), Findings()
+    merges: dict[Value, Found] = {}
+    for root in view.values:
+        if roles.of(root) is not Role.WEIGHTED or not _could_be_root(root):
+            continue
+        try:
+            found = _read(roles, Labels(), root, None, ())
+        except Exception as error:
+            on_failure(root, error)
+            continue
+        if found:
+            merges[found.root.value] = found
+            # An unnormalised merge may be the first half of a larger one, which has to see into it.
+            if found.normalises or 2 * len(found.states) > MAX_SEPARATE_STATES:
+                roles.merged |= _results(found)
+
+    claimed: set[Value] = set()
+    for root, found in reversed(merges.items()):
+        if root in claimed:
+            continue
+        try:
+            found = _with_earlier_merges(view, merges, found)
+            region = _unsupported(view, found) or _placed(view, found)
+        except Exception as error:
+            on_failure(root, error)
+            continue
+        claimed |= {factor.value for factor in found.inner}
+        if isinstance(region, str):
+            findings.misses.insert(0, (root, region))
+        else:
+            findings.matches.append(Match(region, functools.partial(emit_merge, found)))
+    return findings
+
+
+def _could_be_root(value: Value) -> bool:
+    op = value.op or value.visible_write
+    if value.dtype not in FLOAT_DTYPES or not value.shape or is_view(op):
+        return False
+    return isinstance(op, Add | Product | Scatter) or (
+        isinstance(op, Function) and op.name in ("divide", "lerp")
+    )
+
+
+def _results(found: Found) -> set[Value]:
+    return {found.root.value, *(factor.value for factor, _ in found.sums)}
+
+
+def _with_its_cast(root: Value) -> Value:
+    """A result that is rounded at once is written only in that dtype."""
+    for user in root.users if len(root.users) == 1 else ():
+        is_rounding = isinstance(user.op, Cast) and not widens(root.dtype, user.dtype)
+        if is_rounding and user.dtype in FLOAT_DTYPES and user.epoch == root.epoch and user.own_node:
+            return user
+    return root
+
+
+def _read(
+    roles: Roles, labels: Labels, root: Value, given: Factor | None, own: Collection[Value]
+) -> Found | None:
+    root = root if given else _with_its_cast(root)
+    top = (
+        replace(given, shared=False)
+        if given
+        else Factor(root, tuple(map(labels.new, root.shape)), root.position)
+    )
+    met_sum = met_entry = False
+    best = None
+    for sums in Sums:
+        if (sums is Sums.OVER_STATES and not met_sum) or (sums is Sums.UNROLLED and not met_entry):
+            continue
+        # A reshape may split a label half way, and then one unknown has had two names.
+        for _ in range(2):
+            expansion, splits = Expansion(roles, labels, root, sums, own), labels.splits
+            try:
+                found = Prover(expansion, top).find()
+            except NoProof:
+                found = None
+            if found or splits == labels.splits:
+                break
+        met_sum, met_entry = met_sum or expansion.met_sum, met_entry or expansion.met_entry
+        if found and _is_of_states(found):
+            best = found
+            if not (expansion.states and isinstance(found.states[0].value.value.op, Concat)):
+                break  # or else try it without the stacking copy
+    return best
+
+
+def _is_of_states(found: Found) -> bool:
+    """Attention is the same identity over its keys, but there all queries share the values."""
+    expansion, flat = found.expansion, found.expansion.labels.flat
+    carried, features = expansion.net.carried, set(flat(found.features))
+    whole = set(flat(found.rows, found.features, expansion.states)) - set(flat(expansion.segments))
+    narrow = [*filter(None, (f for state in found.states for f in state[1:])), *filter(None, [found.shift])]
+    by_state = (factor for state in found.states for factor in state if factor)
+    return (
+        all(expansion.roles.of(state.maximum.value) is not Role.SCORES for state in found.states)
+        and not any(carried(factor) & features for factor in narrow)
+        and all(carried(state.value) >= whole for state in found.states)
+        and all(carried(factor) - expansion.pins.keys() <= whole for factor in by_state)
+        and expansion.rounded_to
+        <= {found.root.value.dtype, *(state.value.value.dtype for state in found.states)}
+    )
+
+
+def _with_earlier_merges(view: GraphView, merges: dict[Value, Found], found: Found) -> Found:
+    """Merging is associative: a state that is itself a merge gives way to that merge's states."""
+    expansion, waiting = found.expansion, list(found.states)
+    kept: list[State] = []
+    if not found.is_plain or expansion.states or expansion.pins:
+        return found
+    while waiting:
+        state = waiting.pop(0)
+        value, inside = state.value.value, {factor.value for factor in found.inner}
+        first = None
+        if value in merges and not value.visible_write and inside.issuperset(value.users):
+            first = _read(expansion.roles, expansion.labels, value, state.value, _results(merges[value]))
+        if (
+            first
+            and _continues(found, first, state.maximum)
+            and len(kept + waiting + first.states) <= MAX_SEPARATE_STATES
+        ):
+            longer = replace(found, states=[*kept, *first.states, *waiting], inner=found.inner + first.inner)
+            if not isinstance(_placed(view, longer), str):
+                found, waiting = longer, first.states + waiting
+                continue
+        kept.append(state)
+    return found
+
+
+def _continues(found: Found, first: Found, maximum: Factor) -> bool:
+    key, flat, algebra = found.expansion.key, found.expansion.labels.flat, found.expansion.algebra
+    return (
+        first.is_plain
+        # The grad mode may be what changed between the two.
+        and (first.root.value.epoch == found.root.value.epoch or not found.root.value.example.requires_grad)
+        and not (first.expansion.states or first.expansion.pins)
+        and (flat(first.features), algebra.snap(first.rate)) == (flat(found.features), found.rate)
+        and any(key(factor) == key(maximum) and multiple == 1 for factor, multiple in first.sums)
+    )
+
+
+def _inputs(found: Found) -> tuple[Factor, ...]:
+    by_state = (factor for state in found.states for factor in state)
+    return tuple(filter(None, (*by_state, found.shift, found.expansion.owners)))
+
+
+def _unsupported(view: GraphView, found: Found) -> str | None:
+    root, expansion = found.root.value, found.expansion
+    device, count = root.example.device, expansion.labels.size(expansion.states)
+    if device.type != "cpu" and not uses_triton(device):
+        return f"there is no kernel for this {device.type} device"
+    if not expansion.owners and isinstance(count, int) and count > _MOST_STACKED:
+        return f"it has {count} states to a row, and a merge at most {_MOST_STACKED}"
+    if len(found.states) > MAX_SEPARATE_STATES:
+        return f"it has {len(found.states)} separate states, and a merge at most {MAX_SEPARATE_STATES}"
+    floats = [factor.value for factor in _inputs(found) if factor is not expansion.owners]
+    if not all(v.is_tensor and v.dtype in FLOAT_DTYPES and v.example.device == device for v in floats):
+        return "a state is a number, or a tensor of another kind"
+    writes = {factor.value.position for factor in found.inner if factor.value.visible_write}
+    for value in view.values[min(writes, default=root.position) : root.position]:
+        memory = (storage_id(example(node)) for node in value.origin.all_input_nodes)
+        if value.position not in writes and storage_id(root.example) in memory:
+            return "its result is read while it is half written"
+    return None
+
+
+def _placed(view: GraphView, found: Found) -> Region | str:
+    """The call goes where v is made, or else before the first write to one of its inputs."""
+    root, inputs = found.root.value, _inputs(found)
+    # A write that others read stays until they are gone too.
+    inner = tuple(f for f in found.inner if not (f.shared and f.value.is_write))
+    writes = [
+        write.position for f in inputs for write in view.writes_between(f.value, f.read_at, root.position)
+    ]
+    reason = None
+    for place in [root.position, *sorted(writes)[: not root.visible_write]]:
+        found.sums = [each for each in found.sums if _can_be_replaced(view, each[0].value, place)]
+        region = Region((root, *(factor.value for factor, _ in found.sums)), inner, inputs, place)
+        problem = unreadable_input(region) or obstacle(view, region)
+        if not problem and view.values[place].epoch == root.epoch:
+            return region
+        reason = reason or problem
+    return reason or "autocast or the grad mode changes inside it"
+
+
+def _can_be_replaced(view: GraphView, value: Value, place: int) -> bool:
+    """Those who read a sum before the call keep the old one, so the two must not part ways."""
+    return value.position > place or not view.writes_between(value, -1, len(view.values))
