@@ -15,6 +15,9 @@ from ...gpu.hardware import ceil_div, launch, power_of_two
 
 SHORTEST_CHUNK = 16
 COLUMNS = 1024
+UNROLL = 4
+PER_THREAD = 8
+PART_COLUMNS = 256
 _PARTS_AT_ONCE = 16
 
 
@@ -39,33 +42,41 @@ def lora_fused_sum_runs(
     chunk_length: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    UNROLL: tl.constexpr,
 ) -> None:
     """A chunk's part 0 continues an earlier chunk's run, and its part 1 starts a run that goes on."""
     column_tiles: tl.constexpr = (WIDTH + BLOCK_D - 1) // BLOCK_D
     chunk = tl.program_id(0) // column_tiles
     column = (tl.program_id(0) % column_tiles * BLOCK_D + tl.arange(0, BLOCK_D)).to(tl.int64)
     first = chunk * chunk_length
-    stop = tl.minimum(first + chunk_length, tokens)
     _, key_before = _key_at(keys_ptr, order_ptr, first - 1, tokens)
-    token, key = _key_at(keys_ptr, order_ptr, first, tokens)
     total = tl.zeros((BLOCK_D,), parts_ptr.dtype.element_ty)
-    for place in range(first, stop):
-        mask = (column < WIDTH) & (key >= 0)
-        row = tl.load(grad_ptr + token * grad_strides[0] + column * grad_strides[1], mask, 0.0).to(
-            total.dtype
-        )
-        if divisors_ptr is not None:
-            row *= 1 / tl.load(divisors_ptr + token, key >= 0, 1).to(total.dtype)
-        token, next_key = _key_at(keys_ptr, order_ptr, place + 1, tokens)
-        total += row
-        if (next_key != key) | (place == stop - 1):
-            if (key == key_before) | (key == next_key):
-                part = 2 * chunk.to(tl.int64) + (key != key_before).to(tl.int64)
-                tl.store(parts_ptr + part * WIDTH + column, total, mask)
-            else:
-                tl.store(out_ptr + key * WIDTH + column, total, mask)
-            total = tl.zeros_like(total)
-        key = next_key
+    for start in range(first, first + chunk_length, UNROLL):
+        # The stores below would hold back any load that came after them.
+        sorted_tokens, rows = (), ()
+        for j in tl.static_range(UNROLL + 1):
+            sorted_tokens += (_key_at(keys_ptr, order_ptr, start + j, tokens),)
+        for j in tl.static_range(UNROLL):
+            token, key = sorted_tokens[j]
+            row = tl.load(
+                grad_ptr + token * grad_strides[0] + column * grad_strides[1],
+                (column < WIDTH) & (key >= 0),
+                0.0,
+            )
+            if divisors_ptr is not None:
+                row = row.to(total.dtype) * (1 / tl.load(divisors_ptr + token, key >= 0, 1).to(total.dtype))
+            rows += (row,)
+        for j in tl.static_range(UNROLL):
+            key, next_key = sorted_tokens[j][1], sorted_tokens[j + 1][1]
+            total += rows[j].to(total.dtype)
+            if (next_key != key) | (start + j + 1 == first + chunk_length):
+                mask = (column < WIDTH) & (key >= 0)
+                if (key == key_before) | (key == next_key):
+                    part = 2 * chunk.to(tl.int64) + (key != key_before).to(tl.int64)
+                    tl.store(parts_ptr + part * WIDTH + column, total, mask)
+                else:
+                    tl.store(out_ptr + key * WIDTH + column, total, mask)
+                total = tl.zeros_like(total)
 
 
 @triton.jit(do_not_specialize=["tokens", "chunk_length"])
@@ -107,16 +118,17 @@ def sum_rows(grad: Tensor, keys: Tensor, order: Tensor, divisors: Tensor | None,
         return
     tokens, width = grad.shape
     # The two launches' longest loops, over a chunk and over one run's parts, then grow alike.
-    chunk_length = max(SHORTEST_CHUNK, math.isqrt(tokens // _PARTS_AT_ONCE))
+    chunk_length = max(SHORTEST_CHUNK, math.isqrt(tokens // _PARTS_AT_ONCE) // 16 * 16)
     chunks, keys = ceil_div(tokens, chunk_length), keys.contiguous()
     parts = grad.new_empty((chunks, 2, width), dtype=torch.promote_types(grad.dtype, torch.float32))
     block_d = min(power_of_two(width), COLUMNS)
     launch(
         lora_fused_sum_runs, chunks * ceil_div(width, block_d), grad.device,
         grad, keys, order, None if divisors is None else divisors.contiguous(), parts, out,
-        grad.stride(), tokens, chunk_length, WIDTH=width, BLOCK_D=block_d, num_warps=max(1, block_d // 256),
+        grad.stride(), tokens, chunk_length, WIDTH=width, BLOCK_D=block_d, UNROLL=UNROLL,
+        num_warps=max(1, block_d // 32 // PER_THREAD),
     )  # fmt: skip
-    block_d = min(block_d, 256)
+    block_d = min(block_d, PART_COLUMNS)
     launch(
         lora_fused_sum_parts, (chunks - 1) * ceil_div(width, block_d), grad.device,
         keys, order, parts, out, tokens, chunk_length,

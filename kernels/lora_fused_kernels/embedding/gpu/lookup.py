@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...gpu.hardware import ceil_div, hardware, launch, power_of_two, table
 
-TILE_BYTES = 8192
+TILE_BYTES = 4096
 WARPS = 4
 
 
@@ -68,9 +68,6 @@ def lora_fused_lookup(
         entry = _last_match(place, replaced_ptr, replaced_count, addressed, BLOCK_R)
         valid &= entry < replaced_count
         place = tl.where(entry >= 0, addressed + entry.to(tl.int64), place)
-    tl.device_assert(
-        valid, "lora_fused: a token, or the index of a table or of a replaced row, is out of range"
-    )
     tl.store(found_ptr + token, place, inside & (program % column_tiles == 0))
 
     # Pointers of one type can be chosen among, so there is one load for each dtype and not for each table.
@@ -97,6 +94,10 @@ def lora_fused_lookup(
         else:
             values = tl.load(row_ptr[:, None] + column * step[:, None], mask)
         tl.store(out_ptr + token[:, None] * WIDTH + column, values, mask)
+    # Last, since the loads would wait for its barrier.
+    tl.device_assert(
+        valid, "lora_fused: a token, or the index of a table or of a replaced row, is out of range"
+    )
 
 
 def lookup(
@@ -118,7 +119,7 @@ def lookup(
 
     tile = TILE_BYTES // dtype.itemsize
     if tokens * width < tile * hardware(places.device).processors:
-        tile //= 4  # few tokens: one load for each thread, on more processors
+        tile //= 2  # few tokens: one load for each thread, on more processors
     block_d = min(power_of_two(width), tile)
     block_t = min(tile // block_d, 128)
     replaced_count = 0 if replaced is None else len(replaced)

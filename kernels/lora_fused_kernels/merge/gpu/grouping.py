@@ -9,8 +9,10 @@ from ...gpu.hardware import ceil_div, launch
 from ...routing import ERROR, route
 
 _CHUNK = 512
-_BLOCK = 32
-# Counting compares every state with every owner. Past these, a radix sort's several launches cost less.
+_BINS = 256
+_BLOCK = 8
+_WARPS = 1
+# Counting grows with the states times the owners. Past these, a radix sort's several launches cost less.
 _MOST_PAIRS = 2**28
 _MOST_STATES = 2**16
 
@@ -35,7 +37,9 @@ def lora_fused_count_owners(
     blocks = segments // BLOCK + 1
     chunk, bound = tl.program_id(0) // blocks, tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
     owner = _owners(owners_ptr, chunk * CHUNK + tl.arange(0, CHUNK), states, segments)
-    below = tl.sum((owner[None, :] < bound[:, None]).to(tl.int32), 1)
+    own = owner - tl.program_id(0) % blocks * BLOCK
+    counts = tl.histogram(own, BLOCK, (own >= 0) & (own < BLOCK))
+    below = tl.sum((own < 0).to(tl.int32)) + tl.cumsum(counts) - counts
     tl.store(below_ptr + chunk * (segments + 1) + bound, below, bound <= segments)
 
 
@@ -95,13 +99,14 @@ def group_by_owner(owners: Tensor, segments: int) -> tuple[Tensor, Tensor]:
     if states > _MOST_STATES or states * segments > _MOST_PAIRS:
         keys, order = route(owners, None, segments, ERROR, "owner").sort(stable=True)
         return torch.searchsorted(keys, torch.arange(segments + 1, dtype=keys.dtype, device=device)), order
-    chunks, blocks, owners = ceil_div(states, _CHUNK), segments // _BLOCK + 1, owners.contiguous()
+    chunks, blocks, owners = ceil_div(states, _CHUNK), segments // _BINS + 1, owners.contiguous()
     below, order, indptr = (
         owners.new_empty(size, dtype=torch.int32) for size in (chunks * (segments + 1), states, segments + 1)
     )
-    launch(lora_fused_count_owners, chunks * blocks, device, owners, below, states, segments, _CHUNK, _BLOCK)
+    launch(lora_fused_count_owners, chunks * blocks, device, owners, below, states, segments, _CHUNK, _BINS)
     launch(
-        lora_fused_place_states, ceil_div(states, _BLOCK) + blocks, device,
-        owners, below, order, indptr, states, segments, _CHUNK, _BLOCK, sanitize_overflow=False,
+        lora_fused_place_states, ceil_div(states, _BLOCK) + segments // _BLOCK + 1, device,
+        owners, below, order, indptr, states, segments, _CHUNK, _BLOCK,
+        num_warps=_WARPS, sanitize_overflow=False,
     )  # fmt: skip
     return indptr, order

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from ...gpu.hardware import ceil_div, hardware, launch, power_of_two
@@ -30,23 +31,35 @@ def plan_merge(m: Merge) -> Plan:
     return Plan(2048, 4, min(power_of_two(states), 8))
 
 
+_ZERO = tl.constexpr(0)
+
+
+class _Group(NamedTuple):
+    """Tensors that the kernel takes as one tuple. The first `wide` of them have a width."""
+
+    tensors: Sequence[Tensor]
+    by_state: bool
+    wide: int
+
+
 def _strides(m: Merge, tensor: Tensor, by_state: bool, has_width: bool) -> list[int]:
-    """State, three row axes, column."""
-    strides = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    """State, each row axis, column."""
+    strides = list(tensor.stride())
     state = strides.pop(0) if by_state and m.is_stacked else 0
-    column = strides.pop() if has_width else 0
-    rows = [0] * (by_state and m.is_ragged) + strides
-    return [state, *rows, *[0] * (MAX_ROW_AXES - len(rows)), column]
+    return [state, *[0] * (by_state and m.is_ragged), *strides, *[0] * (not has_width)]
 
 
-def _by_state(m: Merge, tensors: Sequence[Tensor], has_width: bool) -> tuple[Any, Any]:
-    strides = tuple(stride for tensor in tensors for stride in _strides(m, tensor, True, has_width))
-    return tuple(tensors) or None, strides or None
-
-
-def _by_row(m: Merge, wide: Tensor, *narrow: Tensor) -> tuple[Any, Any]:
-    strides = [_strides(m, wide, False, True), *(_strides(m, tensor, False, False) for tensor in narrow)]
-    return (wide, *narrow), tuple(stride for each in strides for stride in each)
+def _row_axes(m: Merge, strides: list[list[int]], first_apart: bool) -> list[tuple[int, int | None]]:
+    """Three sizes, each with its place in the strides. Axes that all tensors run through evenly are one."""
+    axes: list[tuple[int, int | None]] = []
+    for place, size in list(enumerate(m.rows, 1))[first_apart:]:
+        if size == 1:
+            continue
+        if axes and all(each[axes[-1][1]] == size * each[place] for each in strides):  # type: ignore[index]
+            size *= axes.pop()[0]
+        axes.append((size, place))
+    first = [(m.rows[0], 1)] * first_apart
+    return [*first, *[(1, None)] * (MAX_ROW_AXES - len(first) - len(axes)), *axes]
 
 
 def _segments(m: Merge) -> tuple[Tensor | None, Tensor | None]:
@@ -56,58 +69,54 @@ def _segments(m: Merge) -> tuple[Tensor | None, Tensor | None]:
 
 
 def _launch(
-    kernel: Any, m: Merge, plan: Plan, pointers: Sequence[Any], *numbers: float, **switches: bool
+    kernel: Any,
+    m: Merge,
+    plan: Plan,
+    groups: Sequence[_Group],
+    pointers: Sequence[Any],
+    *numbers: float,
+    **switches: bool,
 ) -> None:
-    first = m.values[0]
+    """`pointers` are indexed by the first row axis, if at all."""
+    groups, first = [_Group(m.values, True, len(m.values)), _Group(m.maxima, True, 0), *groups], m.values[0]
+    strides = [[_strides(m, t, g.by_state, i < g.wide) for i, t in enumerate(g.tensors)] for g in groups]
+    first_apart = any(pointer is not None for pointer in pointers)
+    sizes, places = zip(*_row_axes(m, [own for each in strides for own in each], first_apart), strict=True)
+    arguments: list[Any] = []
+    for group, each in zip(groups, strides, strict=True):
+        flat = tuple(
+            (place is not None and own[place]) or _ZERO for own in each for place in (0, *places, -1)
+        )
+        arguments += tuple(group.tensors) or None, flat or None
+
     block_d = power_of_two(first.shape[-1])
-    block_r = max(1, min(plan.tile_bytes // first.itemsize // block_d, 32 * plan.warps))
+    block_r = max(
+        1, min(plan.tile_bytes // first.itemsize // block_d, power_of_two(sizes[2]), 32 * plan.warps)
+    )
+    warps = min(max(1, block_r * block_d * first.itemsize * plan.warps // plan.tile_bytes), 16)
     launch(
-        kernel, ceil_div(math.prod(m.rows), block_r), first.device,
-        *_by_state(m, m.values, True), *_by_state(m, m.maxima, False), *pointers,
-        (*m.rows, *[1] * (MAX_ROW_AXES - len(m.rows))), len(first) if m.is_stacked else len(m.values),
+        kernel, sizes[0] * sizes[1] * ceil_div(sizes[2], block_r), first.device,
+        *arguments, *pointers, sizes, len(first) if m.is_stacked else tl.constexpr(len(m.values)),
         m.rate / math.log(2), *numbers, **switches,
-        WIDTH=first.shape[-1], BLOCK_R=block_r, BLOCK_D=block_d, UNROLL=plan.unroll,
-        num_warps=max(plan.warps, block_d // 512), num_stages=1,
+        IS_FLAT=sizes[:2] == (1, 1), WIDTH=first.shape[-1], BLOCK_R=block_r, BLOCK_D=block_d,
+        UNROLL=plan.unroll, num_warps=warps, num_stages=1,
         debug=m.indptr is not None, sanitize_overflow=False,  # only debug keeps an assertion
     )  # fmt: skip
 
 
 def merge(m: Merge, v: Tensor, s: Tensor, keep: Tensor | None) -> None:
     """Into `v` and `s`, for the entries of the first axis that `keep` allows."""
-    by_row = _by_row(m, v, s, *([] if m.shift is None else [m.shift]))
-    pointers = (
-        *_by_state(m, m.sums, False),
-        *by_row,
-        *_segments(m),
-        None if keep is None else keep.contiguous(),
-    )
-    _launch(
-        lora_fused_merge,
-        m,
-        plan_merge(m),
-        pointers,
-        WEIGHS=m.weighs,
-        NORMALISES=m.normalises,
-        IN_PLACE=v is m.values[0],
-    )
+    groups = _Group(m.sums, True, 0), _Group([v, s, *([] if m.shift is None else [m.shift])], False, 1)
+    pointers = *_segments(m), None if keep is None else keep.contiguous()
+    switches = {"WEIGHS": m.weighs, "NORMALISES": m.normalises, "IN_PLACE": v is m.values[0]}
+    _launch(lora_fused_merge, m, plan_merge(m), groups, pointers, **switches)
 
 
 def merge_backward(m: Merge, grad_v: Tensor, grad_s: Tensor) -> list[Tensor]:
     new = torch.empty if m.indptr is None else torch.zeros  # `indptr` may leave states out
     values = [new(v.shape, dtype=v.dtype, device=v.device) for v in m.values]
     maxima = [new(s.shape, dtype=m.wide, device=s.device) for s in m.maxima]
-    pointers = (
-        *_by_state(m, values, True),
-        *_by_state(m, maxima, False),
-        *_by_row(m, grad_v, grad_s),
-        *_segments(m),
-    )
-    plan = plan_merge(m)
-    _launch(
-        lora_fused_merge_backward,
-        m,
-        plan._replace(unroll=1) if m.is_stacked else plan,
-        pointers,
-        float(m.rate),
-    )
+    groups = _Group(values, True, len(values)), _Group(maxima, True, 0), _Group([grad_v, grad_s], False, 1)
+    plan = plan_merge(m)._replace(unroll=len(m.values))
+    _launch(lora_fused_merge_backward, m, plan, groups, _segments(m), float(m.rate))
     return [*values, *maxima]
