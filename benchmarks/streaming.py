@@ -39,7 +39,9 @@ def _replayed(
     replay = captured(
         lambda: [step(*each) for each in inputs]
     )  # the list keeps each output in memory of its own
-    return Variant(workload, name, lambda keep=inputs: {"ms": replay_ms(replay, 5) / len(inputs)}, facts)
+    return Variant(
+        workload, name, lambda keep=(inputs, step): {"ms": replay_ms(replay, 5) / len(inputs)}, facts
+    )
 
 
 def variants(

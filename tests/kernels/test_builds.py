@@ -20,7 +20,7 @@ TARGETS = {
 KERNELS = (
     "route", "group_rows", "gather_matmul", "bank_gradient", "shrink", "delta", "base_gemm",
     "lookup", "sum_runs", "sum_parts", "routed_linear", "merge", "merge_backward", "count_owners",
-    "place_states",
+    "place_states", "zero",
 )  # fmt: skip
 
 

@@ -49,7 +49,7 @@ def gradient_in_float64(grad, tokens, count, **options):
 @pytest.mark.parametrize(
     "options", [{}, {"padding_idx": 1, "scale_grad_by_freq": True}], ids=["plain", "both"]
 )
-@pytest.mark.parametrize(("shape", "width"), [((0,), 8), ((1,), 1), ((2, 16), 1100), ((700,), 12)], ids=str)
+@pytest.mark.parametrize(("shape", "width"), [((0,), 8), ((1,), 1), ((2, 16), 1100), ((1500,), 12)], ids=str)
 def test_backward(backend, shape, width, options):
     tokens = (torch.rand(shape, device=DEVICE) ** 8 * 40).long()  # token 0 has most of them
     grad = randn(*shape, 2 * width)[..., ::2]

@@ -2,6 +2,8 @@
 
 import math
 import re
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -288,3 +290,9 @@ def test_two_flex_attention_calls(no_grad):
         got = torch.compile(function, backend="lora_fused", options=QUICK)(q, k, v)
     assert_close(got, F.scaled_dot_product_attention(q, k, v))
     assert report.counts["merge"] == 1 and "logaddexp" not in called(report, "after")
+
+
+def test_the_shared_prefix_example(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/shared_prefix.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "1 place rewritten" in printed and "merge -> merge" in printed and "equals full" in printed

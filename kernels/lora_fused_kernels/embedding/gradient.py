@@ -12,7 +12,7 @@ from . import reference
 
 def _sum_rows(grad: Tensor, keys: Tensor, divisors: Tensor | None, count: int, dtype: torch.dtype) -> Tensor:
     """[count, width]: row k is the sum of `grad / divisors` over the tokens whose key is k. -1 is no row."""
-    out = grad.new_zeros((count, grad.shape[1]), dtype=dtype)
+    out = grad.new_empty((count, grad.shape[1]), dtype=dtype)
     if uses_triton(grad.device):
         from .gpu import gradient as gpu
 

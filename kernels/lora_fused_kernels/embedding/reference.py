@@ -61,7 +61,7 @@ def sum_rows(grad: Tensor, keys: Tensor, divisors: Tensor | None, out: Tensor) -
     sums = rows.new_zeros((len(used), rows.shape[1]))
     # Each of the two keeps a fixed order only on its own device.
     sums = sums.index_add_(0, places, rows) if rows.is_cpu else sums.index_put_((places,), rows, True)
-    out.index_copy_(0, used, sums.to(out.dtype))
+    out.zero_().index_copy_(0, used, sums.to(out.dtype))
 
 
 def routed_linear(

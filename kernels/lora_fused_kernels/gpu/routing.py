@@ -11,7 +11,6 @@ from .hardware import ceil_div, launch
 _MOST_ROWS_TO_COUNT = 8192
 _ROUTE_BLOCK = 256
 _GROUP_BLOCK = 16
-_SCAN = 512
 
 
 # Without debug=True, the assertion compiles to nothing.
@@ -49,15 +48,11 @@ def lora_fused_group_rows(
     """A row's place in the order is the number of rows that sort before it."""
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     slot = tl.load(slots_ptr + row, row < rows, 0)[:, None]
-    own_start = tl.program_id(0) * BLOCK // SCAN * SCAN
-    near = own_start + tl.arange(0, SCAN)
-    ties = tl.load(slots_ptr + near, near < rows, 2**31 - 1)[None, :] == slot
-    before = (ties & (near[None, :] < row[:, None])).to(tl.int32)
+    before = tl.zeros((BLOCK, SCAN), tl.int32)
     for start in range(0, rows, SCAN):
-        other_row = start + tl.arange(0, SCAN)
-        # In the earlier parts an equal slot comes first too.
-        other = tl.load(slots_ptr + other_row, other_row < rows, 2**31 - 1) - (start < own_start).to(tl.int32)
-        before += (other[None, :] < slot).to(tl.int32)
+        other_row = (start + tl.arange(0, SCAN))[None, :]
+        other = tl.load(slots_ptr + other_row, other_row < rows, 2**31 - 1)
+        before += (other < slot + (other_row < row[:, None]).to(tl.int32)).to(tl.int32)
     tl.store(order_ptr + tl.sum(before, 1), row, row < rows)
 
 
@@ -80,7 +75,5 @@ def group_rows(slots: Tensor) -> Tensor:
         return slots.argsort(stable=True).int()
     order = slots.new_empty(rows)
     programs = ceil_div(rows, _GROUP_BLOCK)
-    launch(
-        lora_fused_group_rows, programs, slots.device, slots.contiguous(), order, rows, _GROUP_BLOCK, _SCAN
-    )
+    launch(lora_fused_group_rows, programs, slots.device, slots.contiguous(), order, rows, _GROUP_BLOCK, 512)
     return order

@@ -13,12 +13,9 @@ from torch import Tensor
 
 from ...gpu.hardware import ceil_div, launch, power_of_two
 
-SHORTEST_CHUNK = 16
-COLUMNS = 1024
-UNROLL = 4
-PER_THREAD = 8
-PART_COLUMNS = 256
-_PARTS_AT_ONCE = 16
+_UNROLL = 8
+_PARTS_AT_ONCE = 32
+_ZERO_BYTES = 8192
 
 
 @triton.jit
@@ -112,25 +109,32 @@ def lora_fused_sum_parts(
         tl.store(out_ptr + key * WIDTH + column, total, column < WIDTH)
 
 
+@triton.jit
+def lora_fused_zero(out_ptr: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """torch's own fill gives a program so little to write that launching them takes longer than writing."""
+    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + place, 0.0, place < count)
+
+
 def sum_rows(grad: Tensor, keys: Tensor, order: Tensor, divisors: Tensor | None, out: Tensor) -> None:
-    """`out` starts as zeros."""
+    block = _ZERO_BYTES // out.itemsize
+    launch(lora_fused_zero, ceil_div(out.numel(), block), out.device, out, out.numel(), block)
     if not grad.numel() or not out.numel():
         return
     tokens, width = grad.shape
     # The two launches' longest loops, over a chunk and over one run's parts, then grow alike.
-    chunk_length = max(SHORTEST_CHUNK, math.isqrt(tokens // _PARTS_AT_ONCE) // 16 * 16)
+    chunk_length = _UNROLL * max(4, math.isqrt(tokens // (_UNROLL * _PARTS_AT_ONCE)) // 2)
     chunks, keys = ceil_div(tokens, chunk_length), keys.contiguous()
     parts = grad.new_empty((chunks, 2, width), dtype=torch.promote_types(grad.dtype, torch.float32))
-    block_d = min(power_of_two(width), COLUMNS)
+    block_d = min(power_of_two(width), 512)
     launch(
         lora_fused_sum_runs, chunks * ceil_div(width, block_d), grad.device,
         grad, keys, order, None if divisors is None else divisors.contiguous(), parts, out,
-        grad.stride(), tokens, chunk_length, WIDTH=width, BLOCK_D=block_d, UNROLL=UNROLL,
-        num_warps=max(1, block_d // 32 // PER_THREAD),
+        grad.stride(), tokens, chunk_length, WIDTH=width, BLOCK_D=block_d, UNROLL=_UNROLL,
+        num_warps=max(1, block_d // 128),
     )  # fmt: skip
-    block_d = min(block_d, PART_COLUMNS)
+    block_d = min(block_d, 256)
     launch(
         lora_fused_sum_parts, (chunks - 1) * ceil_div(width, block_d), grad.device,
-        keys, order, parts, out, tokens, chunk_length,
-        WIDTH=width, BLOCK_D=block_d, BLOCK_P=_PARTS_AT_ONCE, num_warps=max(1, block_d // 128),
+        keys, order, parts, out, tokens, chunk_length, WIDTH=width, BLOCK_D=block_d, BLOCK_P=_PARTS_AT_ONCE,
     )  # fmt: skip

@@ -7,10 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...gpu.hardware import ceil_div, hardware, launch, power_of_two, table
+from ...gpu.hardware import ceil_div, launch, power_of_two, table
 
-TILE_BYTES = 4096
-WARPS = 4
+_TILE_BYTES = 4096
 
 
 @triton.jit
@@ -117,9 +116,7 @@ def lookup(
     )
     dtypes = [each.dtype for each in tables]
 
-    tile = TILE_BYTES // dtype.itemsize
-    if tokens * width < tile * hardware(places.device).processors:
-        tile //= 2  # few tokens: one load for each thread, on more processors
+    tile = _TILE_BYTES // dtype.itemsize
     block_d = min(power_of_two(width), tile)
     block_t = min(tile // block_d, 128)
     replaced_count = 0 if replaced is None else len(replaced)
@@ -135,6 +132,6 @@ def lookup(
         out, found, tokens, replaced_count, addressed, slot_count,
         LEADS=table(tuple(sorted(set(map(dtypes.index, dtypes))))), WIDTH=width,
         BLOCK_T=block_t, BLOCK_D=block_d, BLOCK_R=min(max(32, power_of_two(replaced_count)), 2048 // block_t),
-        num_warps=WARPS, sanitize_overflow=False,
+        sanitize_overflow=False,
     )  # fmt: skip
     return out, found

@@ -10,8 +10,7 @@ from ...routing import ERROR, route
 
 _CHUNK = 512
 _BINS = 256
-_BLOCK = 8
-_WARPS = 1
+_BLOCK = 16
 # Counting grows with the states times the owners. Past these, a radix sort's several launches cost less.
 _MOST_PAIRS = 2**28
 _MOST_STATES = 2**16
@@ -107,6 +106,6 @@ def group_by_owner(owners: Tensor, segments: int) -> tuple[Tensor, Tensor]:
     launch(
         lora_fused_place_states, ceil_div(states, _BLOCK) + segments // _BLOCK + 1, device,
         owners, below, order, indptr, states, segments, _CHUNK, _BLOCK,
-        num_warps=_WARPS, sanitize_overflow=False,
+        num_warps=2, sanitize_overflow=False,
     )  # fmt: skip
     return indptr, order

@@ -21,14 +21,15 @@ class Plan(NamedTuple):
 
 
 def plan_merge(m: Merge) -> Plan:
-    states, size = len(m.values[0]), math.prod(m.rows) * m.values[0].shape[-1] * m.values[0].itemsize
+    """From sweeps on an H200."""
+    first = m.values[0]
     if m.is_ragged:
-        return Plan(2048, 4, 4)
-    if not m.is_stacked:
-        return Plan(4096 if len(m.values) == 2 else 2048, 4, len(m.values))
-    if size < 2048 * 4 * hardware(m.values[0].device).processors:  # too few rows to keep the memory busy
-        return Plan(1024, 2, min(power_of_two(states), 16))
-    return Plan(2048, 4, min(power_of_two(states), 8))
+        return Plan(4096, 4, 2)  # a longer unroll wastes more on the segments' ends than it hides
+    states = len(first) if m.is_stacked else len(m.values)
+    size = math.prod(m.rows) * first.shape[-1] * first.itemsize
+    if m.is_stacked and size < 8192 * hardware(first.device).processors:
+        return Plan(256, 1, min(power_of_two(states), 16))  # few rows: more warps, and all loads at once
+    return Plan(2048, 4, min(power_of_two(states), 4) if m.is_stacked else states)
 
 
 _ZERO = tl.constexpr(0)
