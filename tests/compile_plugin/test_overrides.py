@@ -1,11 +1,13 @@
 """Saved embeddings and heads, trainable tokens and embedding LoRA, stock and prepared, beside plain PEFT."""
 
+import contextlib
 import copy
 
 import pytest
 import torch
 import transformers
 from peft import LoraConfig
+from torch import nn
 
 import lora_fused
 from peft_models import MIX, adapted, assert_same_logits, base_llama, prompt, twins, with_trained_overrides
@@ -15,6 +17,14 @@ KINDS = {
     "saved": {"modules_to_save": ["embed_tokens", "lm_head"]},
     "tokens": {"trainable_token_indices": [3, 0, 5]},  # 0 is the padding
     "lora": {"target_modules": ["embed_tokens", "v_proj"]},
+}
+TINY_ENCODER = {
+    "vocab_size": 131,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 1,
+    "num_labels": 3,
 }
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -177,10 +187,7 @@ def test_more_trainable_tokens_grow_the_bank(no_grad):
 
 
 def test_saved_classifiers_under_autocast(no_grad):
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
-    base = transformers.BertForSequenceClassification(
-        transformers.BertConfig(vocab_size=131, num_labels=3, **sizes)
-    )
+    base = transformers.BertForSequenceClassification(transformers.BertConfig(**TINY_ENCODER))
     fast, plain = twins(
         adapted(base, (4, 8, 3), task_type="SEQ_CLS", target_modules=["value"]), fullgraph=True
     )
@@ -188,6 +195,48 @@ def test_saved_classifiers_under_autocast(no_grad):
     with lora_fused.capture() as report, torch.autocast(inputs["input_ids"].device.type, torch.bfloat16):
         assert_close(fast(**inputs).logits, plain(**inputs).logits, 3e-2)
     assert "lora_fused.routed_linear.default" in called(report, "after")
+
+
+def test_a_classifier_of_several_layers(no_grad):
+    """PEFT refuses to mix these, so each row is compared with its adapter alone."""
+    base = transformers.RobertaForSequenceClassification(transformers.RobertaConfig(**TINY_ENCODER))
+    base.classifier.dense.bias = None
+    fast, plain = twins(
+        adapted(base, (4, 8, 3), task_type="SEQ_CLS", target_modules=["value"]), fullgraph=True
+    )
+    inputs, names = {"input_ids": batch()["input_ids"]}, ["a0", "a2", "a1", "a1", "a0"]
+    mixed = fast(**inputs, adapter_names=names).logits
+    assert_same_logits(fast, plain, inputs)
+    with no_compile():
+        for row, name in enumerate(names):
+            for model in (fast, plain):
+                model.set_adapter(name)
+            want = plain(**inputs).logits
+            assert_close((mixed[row], fast(**inputs).logits), (want[row], want))
+
+
+class ReadsItsWeight(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense = nn.Linear(32, 3)
+
+    def forward(self, x):
+        return x @ self.dense.weight.T
+
+
+@pytest.mark.parametrize("is_sequential", [True, False], ids=["Sequential", "reads its weight"])
+def test_custom_classifiers(is_sequential, no_grad):
+    base = transformers.BertForSequenceClassification(transformers.BertConfig(**TINY_ENCODER))
+    base.classifier = (
+        nn.Sequential(nn.Linear(32, 8), nn.ReLU(), nn.Linear(8, 3)) if is_sequential else ReadsItsWeight()
+    )
+    plain = adapted(base, (4, 8), task_type="SEQ_CLS", target_modules=["value"])
+    fast, inputs = lora_fused.prepare(copy.deepcopy(plain)), {"input_ids": batch()["input_ids"]}
+    assert_same_logits(fast, plain, inputs)
+    with contextlib.nullcontext() if is_sequential else pytest.raises(TypeError, match="Mixed batching"):
+        assert_close(
+            fast(**inputs, adapter_names=["a1", "a0"] * 2 + ["a1"]).logits[1::2], plain(**inputs).logits[1::2]
+        )
 
 
 @needs_gpu

@@ -109,8 +109,32 @@ def _traits(module: Any) -> Any:
     return type(module), tensors, getattr(module, "padding_idx", None), scale
 
 
+def _why_not_head(head: nn.Module) -> str | None:
+    """Its weights must all be in linear layers that its forward does nothing with but call."""
+    linears = [part for part in head.children() if isinstance(part, nn.Linear)]
+    every = list(head.named_parameters(remove_duplicate=False))
+    if (
+        not linears
+        or len(every) != sum(len(list(part.parameters())) for part in linears)
+        or list(head.buffers())
+    ):
+        return f"a {type(head).__name__} is not made of plain linear layers or of one embedding"
+    if has_forward_hooks(head) or has_own_forward(head):
+        return "the module that it replaces has hooks"
+    code = getattr(type(head).forward, "__code__", None)
+    bypasses = {"weight", "bias", "super"} | {
+        name for name in dir(type(head)) if not hasattr(nn.Module, name)
+    }
+    if type(head) is not nn.Sequential and (
+        code is None or code.co_freevars or bypasses & set(code.co_names)
+    ):
+        return f"the forward of a {type(head).__name__} may use its weights without calling its layers"
+    return next(filter(None, map(_why_not_plain, linears)), None)
+
+
 def _why_not_copies(original: nn.Module, copies: list[nn.Module]) -> str | None:
-    if reason := next(filter(None, map(_why_not_plain, (original, *copies))), None):
+    why_not = _why_not_plain if isinstance(original, nn.Linear | nn.Embedding) else _why_not_head
+    if reason := next(filter(None, map(why_not, (original, *copies))), None):
         return reason
     if any(_traits(copy) != _traits(original) for copy in copies):
         return "a saved copy differs from the original in its kind, shape, dtype or device"

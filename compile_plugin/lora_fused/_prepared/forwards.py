@@ -1,14 +1,15 @@
 """What a prepared layer computes, by row. It is right under any backend, and our pass fuses it."""
 
+import functools
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from lora_fused_kernels.embedding.heads import routed_linear
 
-from .routing import Operands, Routing, SavedWeights, TokenRows
+from .routing import Operands, Routing, SavedLinears, SavedWeights, TokenRows
 
 
 def entries_in_a_row(x: Tensor, rows: int, routing: Routing) -> int:
@@ -116,6 +117,28 @@ def saved_linear(x: Tensor, saved: SavedWeights, routing: Routing) -> Tensor:
         tokens, list(saved.weights), list(saved.biases), _entries(saved, routing), dtype
     )
     return out.view(*x.shape[:-1], out.shape[1])
+
+
+class _RoutedHead:
+    """What a head's forward gets as `self`: the original, with routed linear layers."""
+
+    def __init__(self, original: nn.Module, linears: SavedLinears, routing: Routing) -> None:
+        self._original, self._linears, self._routing = original, linears, routing
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._linears:
+            return functools.partial(saved_linear, saved=self._linears[name], routing=self._routing)
+        return getattr(self._original, name)
+
+
+def saved_head(original: nn.Module, linears: SavedLinears, routing: Routing, args: Any, kwargs: Any) -> Any:
+    head = _RoutedHead(original, linears, routing)
+    if type(original) is not nn.Sequential:
+        return type(original).forward(head, *args, **kwargs)
+    (x,) = [*args, *kwargs.values()]
+    for name in original._modules:
+        x = getattr(head, name)(x)
+    return x
 
 
 def _owners(trained: TokenRows, routing: Routing) -> Tensor:

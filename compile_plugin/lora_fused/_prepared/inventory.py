@@ -16,7 +16,7 @@ from lora_fused_patterns.torch_internals import owns_memory
 from . import layers, peft_internals
 from .bank import Bank
 from .eligibility import why_too_many, why_unrouted
-from .overrides import SavedCopies, TrainedTokens, Use
+from .overrides import SavedCopies, SavedHead, TrainedTokens, Use
 from .routing import Switchboard
 from .state import LayerState, bookkeeping
 from .subclassing import state_of
@@ -174,7 +174,12 @@ class Inventory:
                 state.banks["rows"] = banks.setdefault(id(trained[wrapper]), state.banks["rows"])
                 state.override = TrainedTokens(wrapper, self.slot_of, (self.count, self.tokens), tied)
             else:
-                state.override = SavedCopies(wrapper, self.slot_of, self.count)
+                kind = (
+                    SavedCopies
+                    if isinstance(wrapper.original_module, nn.Linear | nn.Embedding)
+                    else SavedHead
+                )
+                state.override = kind(wrapper, self.slot_of, self.count)
         self.overridden = [wrapper._lora_fused for wrapper in wrappers]
         return growth
 

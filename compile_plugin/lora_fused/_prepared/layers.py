@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from . import forwards, peft_internals
 from .mix import columns, is_weighted, only, repeated
-from .routing import ForPeft, Operands, Routing, SavedWeights, Switchboard, TokenRows
+from .routing import ForPeft, Operands, Routing, SavedLinears, SavedWeights, Switchboard, TokenRows
 from .state import LayerState
 from .subclassing import Mixin, extend, restore, state_of
 
@@ -141,9 +141,16 @@ class _EmbeddingLora(_Lora):
 
 class _Override(_Holder):
     def _routed(
-        self: Any, operands: SavedWeights | TokenRows, routing: Routing, *args: Any, **kwargs: Any
-    ) -> Tensor:
-        (x,), original = (*args, *kwargs.values()), self.original_module
+        self: Any,
+        operands: SavedWeights | SavedLinears | TokenRows,
+        routing: Routing,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        original = self.original_module
+        if isinstance(operands, dict):
+            return forwards.saved_head(original, operands, routing, args, kwargs)
+        (x,) = (*args, *kwargs.values())
         if isinstance(operands, TokenRows):
             trained = (
                 forwards.trained_embedding if isinstance(original, nn.Embedding) else forwards.trained_linear

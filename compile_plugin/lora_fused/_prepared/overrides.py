@@ -5,13 +5,13 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lora_fused_patterns.torch_internals import mark_static
 
 from . import peft_internals
 from .bank import Bank
-from .routing import SavedWeights, TokenRows
+from .routing import SavedLinears, SavedWeights, TokenRows
 from .state import LayerState, bookkeeping
 
 
@@ -39,9 +39,10 @@ class SavedCopies:
     The graph takes a tensor for each slot. A slot without a copy gets the original, and never reads it.
     """
 
-    def __init__(self, wrapper: Any, slot_of: Mapping[str, int], count: int) -> None:
+    def __init__(self, wrapper: Any, slot_of: Mapping[str, int], count: int, part: str = "") -> None:
         self._wrapper, self._state, self._slot_of, self._count = wrapper, wrapper._lora_fused, slot_of, count
-        self._modules = {None: wrapper.original_module, **wrapper.modules_to_save}
+        self._part, copies = part, {None: wrapper.original_module, **wrapper.modules_to_save}
+        self._modules = {name: copy.get_submodule(part) for name, copy in copies.items()}
         self._held = {name: _aliases(module) for name, module in self._modules.items()}
         owner_of = {slot: name for name, slot in slot_of.items() if name in self._modules}
         self._in_slots: list[tuple[str | None, list[Tensor]]] = [(None, self._held[None])]
@@ -58,7 +59,9 @@ class SavedCopies:
             if name is not None:
                 entries[self._slot_of[name]] = entry
         with bookkeeping():
-            by_slot = self._state.table(table, entries, torch.int32, copies[0][1][0].device)
+            by_slot = self._state.table(
+                f"{table} of {self._part}", entries, torch.int32, copies[0][1][0].device
+            )
         return _saved([tensors for _, tensors in copies], by_slot)
 
     def _used(self, use: Use) -> list[str | None]:
@@ -67,7 +70,7 @@ class SavedCopies:
         return [peft_internals.applied_copy(self._wrapper)]
 
     def was_rebound(self, use: Use) -> bool:
-        return self._wrapper.original_module is not self._modules[None] or any(
+        return self._wrapper.original_module.get_submodule(self._part) is not self._modules[None] or any(
             parameter is None or alias is None or parameter.data_ptr() != alias.data_ptr()
             for name in self._used(use)
             for parameter, alias in itertools.zip_longest(
@@ -97,6 +100,23 @@ class SavedCopies:
             copy for copy in self._in_slots if copy[1] is not self._held[copy[0]] or copy[0] not in trained
         ]
         return self._listed([*trained.items(), *others], "trained entries")
+
+
+class SavedHead:
+    """A module of several linear layers, such as RoBERTa's classifier. Each is routed on its own."""
+
+    def __init__(self, wrapper: Any, slot_of: Mapping[str, int], count: int) -> None:
+        parts = (
+            name for name, part in wrapper.original_module.named_children() if isinstance(part, nn.Linear)
+        )
+        self._parts = {name: SavedCopies(wrapper, slot_of, count, name) for name in parts}
+
+    def was_rebound(self, use: Use) -> bool:
+        return any(part.was_rebound(use) for part in self._parts.values())
+
+    def operands(self, use: Use, trains_banks: bool) -> SavedLinears | None:
+        found = {name: own for name, part in self._parts.items() if (own := part.operands(use, trains_banks))}
+        return found or None
 
 
 class TrainedTokens:

@@ -43,7 +43,8 @@ class TokenRows(NamedTuple):
     columns: Tensor  # padded with other tokens, so that a head can write all of them without a clash
 
 
-AnyOperands = Operands | SavedWeights | TokenRows
+SavedLinears = dict[str, SavedWeights]  # of a head with several, by their names in it
+AnyOperands = Operands | SavedWeights | SavedLinears | TokenRows
 
 
 class ForPeft(NamedTuple):

@@ -50,7 +50,8 @@ def lora_fused_sum_runs(
     total = tl.zeros((BLOCK_D,), parts_ptr.dtype.element_ty)
     for start in range(first, first + chunk_length, UNROLL):
         # The stores below would hold back any load that came after them.
-        sorted_tokens, rows = (), ()
+        sorted_tokens: tl.tuple = ()
+        rows: tl.tuple = ()
         for j in tl.static_range(UNROLL + 1):
             sorted_tokens += (_key_at(keys_ptr, order_ptr, start + j, tokens),)
         for j in tl.static_range(UNROLL):

@@ -110,7 +110,7 @@ def lora_fused_merge(
     total = tl.zeros((BLOCK_R,), tl.float32)
     merged = tl.zeros((BLOCK_R, BLOCK_D), tl.float32)
     for done in range(0, count, UNROLL):
-        loaded = ()
+        loaded: tl.tuple = ()
         for j in tl.static_range(UNROLL):
             present, state = _state(order_ptr, start, count, done + j, inside)
             s = tl.load(_at(maxima, maximum_strides, j, state, row), present, _EMPTY).to(tl.float32)
