@@ -135,7 +135,7 @@ def saved_head(original: nn.Module, linears: SavedLinears, routing: Routing, arg
     head = _RoutedHead(original, linears, routing)
     if type(original) is not nn.Sequential:
         return type(original).forward(head, *args, **kwargs)
-    (x,) = [*args, *kwargs.values()]
+    x = args[0] if args else kwargs["input"]
     for name in original._modules:
         x = getattr(head, name)(x)
     return x
