@@ -10,7 +10,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from . import embedding, generate, layer, merge, model, peers, results
+from . import embedding, generate, layer, merge, model, peers, results, train
 from .workers import measure
 
 SECTIONS = {
@@ -25,6 +25,8 @@ SECTIONS = {
     "embedding": embedding.jobs,
     "tokens": lambda tuned: model.jobs(model.TOKENS, tuned),
     "merge": merge.jobs,
+    "train": lambda tuned: train.jobs(),
+    "dora": lambda tuned: model.jobs(model.DORA, tuned),
     "cpu": lambda tuned: model.jobs(model.CPU, tuned=False),
     "cpu-prepared": lambda tuned: model.jobs(model.PREPARED_CPU, tuned=False),
 }

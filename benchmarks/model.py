@@ -39,6 +39,19 @@ def _seconds(step: Callable[[], torch.Tensor]) -> float:
     return time.perf_counter() - start
 
 
+def _eager_logits(
+    model: Any, inputs: dict[str, Any], routing: dict[str, Any], one_by_one: bool
+) -> torch.Tensor:
+    if not routing or not one_by_one:
+        return model(**inputs, **routing).logits[:, -1].clone()
+    alone = {}  # PEFT refuses to mix DoRA adapters
+    for name in set(routing["adapter_names"]):
+        model.set_adapter(name)
+        inputs["past_key_values"].reset()
+        alone[name] = _eager_logits(model, inputs, {}, False)
+    return torch.stack([alone[name][row] for row, name in enumerate(routing["adapter_names"])])
+
+
 def _variants(workload: Workload, name: str, model: Any, is_cold: bool) -> list[Variant]:
     rows, length, device = workload.rows, workload.row_length, workload.device
     inputs: dict[str, Any] = {"input_ids": torch.randint(1000, (rows, length), device=device)}
@@ -51,7 +64,7 @@ def _variants(workload: Workload, name: str, model: Any, is_cold: bool) -> list[
     with model.base_model.register_forward_pre_hook(
         lambda _, args, kwargs: inner_inputs.update(kwargs), with_kwargs=True
     ):
-        want = model(**inputs, **routings[-1]).logits[:, -1].clone()
+        want = _eager_logits(model, inputs, routings[-1], one_by_one=workload.dora)
     fast, turns = _compiled(workload, name, model), itertools.cycle(routings)
 
     def first_step(routing: dict[str, Any] = routings[0]) -> torch.Tensor:
@@ -108,7 +121,7 @@ def _processes(workload: Workload, tuned: bool) -> list[tuple[str, ...]]:
         return [(OURS,), (BASE,)]
     if workload.device == "cpu":
         return [(OURS, BASE, EAGER)]
-    return [(OURS, BASE, *[TUNED_INDUCTOR] * (tuned and not workload.unused_adapters))]
+    return [(OURS, BASE, *[TUNED_INDUCTOR] * (tuned and not workload.unused_adapters and not workload.dora))]
 
 
 def jobs(workloads: Sequence[Workload], tuned: bool) -> list[Job]:
@@ -135,5 +148,6 @@ PREPARED = [
     Workload(8, 1024, 8, prepared=True),
 ]
 TOKENS = [Workload(32, 1, 1, trainable_tokens=16), Workload(32, 1, 8, prepared=True, trainable_tokens=16)]
+DORA = [Workload(32, 1, adapters, prepared=True, dora=True) for adapters in (1, 8)]
 PREPARED_CPU = [Workload(16, 1, 8, "cpu", prepared=True)]
 WHOLE = [Workload(32, 1, 8, prepared=True, whole=True)]

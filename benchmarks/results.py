@@ -30,7 +30,16 @@ def by_workload(measurements: list[Measurement]) -> dict[str, dict[str, dict[str
 
 def table(measurements: list[Measurement]) -> Table:
     out = Table(
-        "workload", "variant", "ms", "x floor", "x ours", "GPU ms", "error", "cold compile, s", "warm"
+        "workload",
+        "variant",
+        "ms",
+        "x floor",
+        "x ours",
+        "GPU ms",
+        "error",
+        "cold compile, s",
+        "warm",
+        "peak GiB",
     )
     for workload, variants in by_workload(measurements).items():
         floor = next((name for name in variants if name in FLOORS), None)
@@ -38,7 +47,13 @@ def table(measurements: list[Measurement]) -> Table:
             ratios = [
                 f"{figures['ms'] / variants[v]['ms']:.2f}" if v in variants else "" for v in (floor, OURS)
             ]
-            formats = {"device_ms": ".3f", "error": ".1e", "cold_compile_s": ".0f", "warm_compile_s": ".0f"}
+            formats = {
+                "device_ms": ".3f",
+                "error": ".1e",
+                "cold_compile_s": ".0f",
+                "warm_compile_s": ".0f",
+                "peak_gib": ".2f",
+            }
             extras = [format(figures[key], form) if key in figures else "" for key, form in formats.items()]
             out.add_row("" if row else workload, name, f"{figures['ms']:.4g}", *ratios, *extras)
         out.add_section()

@@ -34,6 +34,8 @@ class Workload(NamedTuple):
     bf16_adapters: bool = False
     unused_adapters: int = 0
     whole: bool = False
+    dropout: float = 0.0
+    dora: bool = False
     trainable_tokens: int = 0  # of each adapter; the head is then tied
 
     def __str__(self) -> str:
@@ -44,7 +46,8 @@ class Workload(NamedTuple):
         adapters = f"adapters {self.adapters}" + f" of {self.loaded}" * bool(self.unused_adapters)
         adapters += ", trainable tokens" * bool(self.trainable_tokens)
         how = "prepared" if self.prepared else "stock"
-        return f"{model}{how} {kind}, {'bf16 ' * self.bf16_adapters}{adapters}{', tuned' * self.tuned}"
+        sort = "bf16 " * self.bf16_adapters + "DoRA " * self.dora
+        return f"{model}{how} {kind}, {sort}{adapters}{', tuned' * self.tuned}"
 
     @property
     def loaded(self) -> int:
@@ -83,18 +86,21 @@ def _add_like_the_first(model: Any, names: list[str]) -> None:
 def with_adapters(base: Any, workload: Workload) -> Any:
     """A PEFT model on the same weights."""
     settings: dict[str, Any] = {"lora_alpha": 32, "task_type": "CAUSAL_LM"}
+    settings |= {"lora_dropout": workload.dropout, "use_dora": workload.dora}
     names = [f"task{i}" for i in range(workload.loaded)]
     if workload.trainable_tokens:
         settings["trainable_token_indices"] = list(range(0, 1000, 1000 // workload.trainable_tokens))[
             : workload.trainable_tokens
         ]
-    added = len(names) if workload.trainable_tokens else 1
+    added = len(names) if workload.trainable_tokens or workload.dora else 1
     with torch.device(workload.device):
         adapted = add_random_adapters(sharing_weights(base), dict.fromkeys(names[:added], 16), **settings)
     _add_like_the_first(adapted, names[added:])
     for name, parameter in adapted.named_parameters():
         if "lora_" in name and workload.bf16_adapters:
             parameter.data = parameter.data.bfloat16()
+        if "lora_magnitude_vector" in name:
+            parameter.data *= 1 + torch.randn_like(parameter) / 10
         if "trainable_tokens_delta" in name:
             parameter.data.normal_(std=0.05)
     return adapted

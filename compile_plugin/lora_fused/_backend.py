@@ -11,11 +11,13 @@ from lora_fused_patterns.driver import Outcome, rewrite
 from lora_fused_patterns.torch_internals import Compiled
 
 from . import _report
+from ._diagnosis import Diagnosis
 from ._lowering import lower
 from ._options import Options, parse_options
 from ._recompiles import MixWatch
 
 _log = logging.getLogger("lora_fused")
+_diagnosis = Diagnosis()
 
 
 def rewrite_and_lower(
@@ -24,6 +26,7 @@ def rewrite_and_lower(
     reports = _report.open_reports()
     before = _report.snapshot(graph) if reports else None
     outcome = rewrite(graph, options.disable, options.strict)
+    unseen = [] if "lora" in options.disable else _diagnosis.explain(graph, outcome)
     after = _report.snapshot(graph) if reports else None
     compiled = finish()
     # Only now: lowering may make Dynamo start the trace again, and this graph is then never used.
@@ -31,7 +34,7 @@ def rewrite_and_lower(
     if before is not None and after is not None:
         for report in reports:
             report.rewrites += outcome.rewrites
-            report.declined += outcome.declined
+            report.declined += [*outcome.declined, *(each for each in unseen if each not in report.declined)]
             report.graphs.append(_report.Graph(before, after))
     return compiled, outcome
 

@@ -21,6 +21,10 @@ def expected() -> Iterator[None]:
         _expected.reset(token)
 
 
+def is_expected() -> bool:
+    return _expected.get()
+
+
 class MixWatch:
     def __init__(self) -> None:
         self._mixes: dict[int | None, set[Hashable]] = {}

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +15,10 @@ INDEX_DTYPES = (torch.int32, torch.int64)
 
 # How an op runs, as the report names it.
 TRITON = "triton"
+TRAINING = "triton, with a fused backward"
 GROUPED = "grouped matmuls"
 PLAIN = "plain PyTorch"
+SHARDED = "on each rank's shards"
 DECOMPOSED = "decomposed"
 
 
@@ -50,6 +53,12 @@ def uses_triton(device: torch.device, *dtypes: torch.dtype) -> bool:
     if device.type != "cuda" or torch.float64 in dtypes:
         return False
     return _triton_installed() and _has_matrix_units(device)
+
+
+def is_dtensor(value: object) -> bool:
+    """Importing the class takes a second, and until someone has, there is none of it."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return isinstance(value, getattr(module, "DTensor", ()))
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -89,6 +89,12 @@ class Cast:
 
 
 @dataclass(frozen=True)
+class Dropout:
+    source: Value
+    rate: float
+
+
+@dataclass(frozen=True)
 class Add:
     left: Value
     right: Value
@@ -209,6 +215,7 @@ Op = (
     Product
     | Reshape
     | Cast
+    | Dropout
     | Add
     | Where
     | Function

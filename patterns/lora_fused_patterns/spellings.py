@@ -14,6 +14,7 @@ from lora_fused_kernels.library import INDEX_DTYPES
 from .canonical import (
     Add,
     Cast,
+    Dropout,
     Equals,
     Function,
     Integers,
@@ -108,7 +109,9 @@ def _reshape(call: Call, input: Value, *args: Any, **kwargs: Any) -> Op | None:
 
 @reads("dropout")
 def _dropout(call: Call, input: Value, p: Any = 0.5, training: Any = True, inplace: Any = False) -> Op | None:
-    return Reshape(input) if training is False or (is_number(p) and p == 0) else None
+    if training is False or (is_number(p) and p == 0):
+        return Reshape(input)
+    return Dropout(input, p) if training is True and is_number(p) and p < 1 else None
 
 
 @reads("to", "_to_copy", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool")

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import operator
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,8 @@ from torch._C._dynamo.eval_frame import (
 )
 from torch._dispatch.python import enable_python_dispatcher
 from torch.utils import _pytree
+
+from lora_fused_kernels.library import is_dtensor
 
 Compiled = Callable[..., Any]
 
@@ -54,6 +57,15 @@ def is_plain_tensor(value: object) -> bool:
     )
 
 
+def is_readable(value: object) -> bool:
+    """Plain, or a DTensor of a plain one."""
+    return is_plain_tensor(_local(value))
+
+
+def _local(value: Any) -> Any:
+    return value._local_tensor if is_dtensor(value) else value
+
+
 def owns_memory(tensor: torch.Tensor) -> bool:
     """As `is_plain_tensor`, for a real one."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
@@ -66,7 +78,7 @@ def is_sole_user(tensor: torch.Tensor) -> bool:
 
 
 def storage_id(value: object) -> int | None:
-    if not isinstance(value, torch.Tensor):
+    if not isinstance(value := _local(value), torch.Tensor):
         return None
     return value.untyped_storage()._cdata if is_plain_tensor(value) else id(value)
 
@@ -97,7 +109,7 @@ def declares_no_writes(target: Any) -> bool | None:
 @contextlib.contextmanager
 def faking(graph: fx.Graph) -> Iterator[None]:
     """Run ops on the graph's fake values."""
-    values = (example(node) for node in graph.nodes)
+    values = (_local(example(node)) for node in graph.nodes)
     fake = next(value for value in values if is_plain_tensor(value))
     with fake.fake_mode, enable_python_dispatcher(), torch.no_grad():
         yield
@@ -210,6 +222,15 @@ def dynamo_settings(**settings: Any) -> Callable[[], Callable[[], None]]:
     """A quick function that applies them, and returns its undoing. Those this release lacks are left out."""
     config: Any = torch._dynamo.config
     return config._make_closure_patcher(**{key: v for key, v in settings.items() if hasattr(config, key)})
+
+
+def traces_into_checkpoints() -> bool:
+    return bool(getattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", False))
+
+
+def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Each counts the tensor's writes in place."""
+    return list(map(operator.attrgetter("_version"), tensors))
 
 
 def compile_threads() -> int:

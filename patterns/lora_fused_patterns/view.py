@@ -13,7 +13,7 @@ from torch import fx
 from . import contractions, effects, functions, indexing, spellings  # noqa: F401  (importing registers the readers)
 from .canonical import Add, Cast, Integers, Op, Product, Reshape, Value, Where, operands
 from .sizes import Size, memory_order
-from .torch_internals import example, is_plain_tensor, storage_id, symbolic
+from .torch_internals import example, is_plain_tensor, is_readable, storage_id, symbolic
 
 
 @dataclass
@@ -118,7 +118,7 @@ class GraphView:
         node = value.origin
         inputs = [self._contents(n) for n in node.all_input_nodes]
         if (
-            not is_plain_tensor(value.example)
+            not is_readable(value.example)
             or 0 in value.shape
             or not all(map(self.is_trusted, [value, *inputs]))
         ):

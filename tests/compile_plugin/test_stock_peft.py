@@ -147,13 +147,13 @@ def test_cuda_graphs_see_weights_change(routing):
     assert DEVICE == "cpu" or not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
-@pytest.mark.parametrize("dropout", [0.0, 0.3])
+@pytest.mark.parametrize("dropout", [0.0, 0.3] if DEVICE == "cpu" else [0.0])
 def test_gradients(dropout):
     model, batch = llama(lora_dropout=dropout).train(), prompt()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
     def gradients(run):
-        torch.manual_seed(1)  # aot_eager draws the same masks as eager
+        torch.manual_seed(1)  # on a CPU, aot_eager draws the same masks as eager
         return torch.autograd.grad(run(**batch, labels=batch["input_ids"]).loss, trained)
 
     with lora_fused.capture() as report:

@@ -20,7 +20,7 @@ TARGETS = {
 KERNELS = (
     "route", "group_rows", "gather_matmul", "bank_gradient", "shrink", "delta", "base_gemm",
     "lookup", "sum_runs", "sum_parts", "routed_linear", "merge", "merge_backward", "count_owners",
-    "place_states", "zero",
+    "place_states", "zero", "train_shrink", "train_expand", "train_shrink_backward", "train_expand_backward",
 )  # fmt: skip
 
 
@@ -45,6 +45,22 @@ def launch_embeddings_and_merges(card):
     launches.merge(pair, pair.values[0], s[0], tokens > 0)
     launches.merge(ragged._replace(owners=None, indptr=tokens, sums=[s[0]], shift=s[0]), v[1], s[1], None)
     launches.merge_backward(ragged, v[0], s[0])
+
+
+def launch_training(card):
+    from lora_fused_kernels.lora.gpu import training
+
+    training.hardware, training._Launch.add_up = lambda device: card, lambda *args: None
+    slots, seed = torch.zeros(2, dtype=torch.int32), torch.zeros(1, dtype=torch.int64)
+    x, a, low = (
+        torch.empty(512, 1024, dtype=torch.bfloat16),
+        torch.empty(2, 16, 1024),
+        torch.empty(2, 512, 16),
+    )
+    training.shrink(x, [a, a], slots, seed, [0.1, 0.1], x.dtype, x.dtype, 16)
+    training.shrink_backward(low, x, [a, a], slots, seed, [0.1, 0.1], x.dtype, x.dtype, x, True)
+    training.expand(low[0], a.mT, slots, x, x[0], x.dtype, x)
+    training.expand_backward(x, low[0], a.mT, slots, x.dtype, True)
 
 
 def build_everything(name):
@@ -100,6 +116,7 @@ def build_everything(name):
             gather_matmul.bank_gradient(low, p.x, p.slots, 2, f32)
     launches.project(projection(tokens=64, form="dense", ranks=(256,), **sizes))
     launch_embeddings_and_merges(card)
+    launch_training(card)
     print(json.dumps(built))
 
 

@@ -19,6 +19,7 @@ from .inventory import Inventory
 from .mix import Mix, batch_size, columns, names_in, read_mix, repeated, sequence_inputs
 from .routing import Routing
 from .runner import Purpose, Runner
+from .subclassing import forward_replaced, has_own_forward, plain_forward
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Call:
     generates: bool
     tracer: Any  # the user's own `torch.compile` around the model
     eager: bool = False
+    is_inside: bool = False  # the core or its backbone is running
     most_rows: int = 0
     generations: int = 0  # that are running; a logits processor may start another
     routings: dict[int, Routing] = field(default_factory=dict)  # by how often each row is repeated
@@ -87,10 +89,13 @@ class Dispatcher:
             # PEFT's wrappers find aLoRA's offsets by it, and then drop it. An aLoRA layer has no bank.
             if call.mix is not None and self.inventory.unrouted:
                 kwargs["adapter_names"] = columns(call.mix)[0][0]
+            if method == "forward" and has_own_forward(self.core):
+                with self._around_a_replaced_forward(call):
+                    return plain(module, *args, **kwargs)
             return plain(module, *args, **kwargs)
         if method == "forward":
             with _scaled_as_diffusers_asks(module, kwargs):
-                return self._forward(call, tracer or call.tracer, args, kwargs)
+                return self._forward(call, module, tracer or call.tracer, args, kwargs)
         call.generations += 1
         try:
             with self._routed(call, 1) as routing:  # an encoder runs before any forward
@@ -100,6 +105,24 @@ class Dispatcher:
             call.generations -= 1
         caches.hand_over(module, outputs)
         return outputs
+
+    @contextlib.contextmanager
+    def _around_a_replaced_forward(self, call: Call) -> Iterator[None]:
+        """TRL gives the core a forward that skips ours and calls the backbone, so that is what we compile."""
+        backbone = getattr(self.core, "base_model", self.core)
+        with contextlib.ExitStack() as stack:
+            if call.mix is not None:  # for the layers that it calls beside the backbone
+                stack.enter_context(self._routed(call, 1))
+            if backbone is not self.core and "forward" not in vars(backbone):
+
+                @torch_internals.never_a_graph
+                def forward(*args: Any, **kwargs: Any) -> Any:
+                    if torch.compiler.is_dynamo_compiling() or call.is_inside:
+                        return type(backbone).forward(backbone, *args, **kwargs)
+                    return self._forward(call, backbone, call.tracer, args, kwargs)
+
+                stack.enter_context(forward_replaced(backbone, forward))
+            yield
 
     @contextlib.contextmanager
     def _routed(self, call: Call, repeats: int) -> Iterator[Routing]:
@@ -118,34 +141,43 @@ class Dispatcher:
         with planner.in_force(call.routings[repeats]):
             yield call.routings[repeats]
 
-    def _forward(self, call: Call, tracer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _forward(self, call: Call, module: nn.Module, tracer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with self._routed(call, _repeats(call, batch_size(args, kwargs))) as routing:
             routing.sequences = sequence_inputs(args, kwargs)
-            first_node = torch_internals.next_autograd_node()
-            if tracer:
-                outputs = torch_internals.call_traced(
-                    tracer, self.core._plain_class.forward, (self.core, *args), kwargs
-                )
-            elif self.runner is None or call.eager:
-                outputs = self.core._plain_class.forward(self.core, *args, **kwargs)
-            else:
-                outputs = self._compiled_forward(self.runner, call, args, kwargs)
+            first_node, was_inside, call.is_inside = (
+                torch_internals.next_autograd_node(),
+                call.is_inside,
+                True,
+            )
+            try:
+                if tracer:
+                    outputs = torch_internals.call_traced(
+                        tracer, plain_forward(module), (module, *args), kwargs
+                    )
+                elif self.runner is None or call.eager:
+                    outputs = plain_forward(module)(module, *args, **kwargs)
+                else:
+                    outputs = self._compiled_forward(self.runner, call, module, args, kwargs)
+            finally:
+                call.is_inside = was_inside
         if torch_internals.next_autograd_node() != first_node and not call.generates:
             self.inventory.board.attach(routing, torch_internals.leaves(outputs), first_node)
         return outputs
 
-    def _compiled_forward(self, runner: Runner, call: Call, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _compiled_forward(
+        self, runner: Runner, call: Call, module: nn.Module, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
         cache_layers = caches.layers_in((*args, *kwargs.values()))
         kind = caches.kind_of(cache_layers)
         if kind is caches.Kind.UNALLOCATED and caches.is_ours(cache_layers):
-            return self.core._plain_class.forward(self.core, *args, **kwargs)
+            return plain_forward(module)(module, *args, **kwargs)
         purpose = Purpose.FORWARD
         if call.generates:
             purpose = Purpose.STEP if cache_layers and _is_one_token(kwargs) else Purpose.PROMPT
         keep: Callable[[Any], Any] | None = None
         if kind is caches.Kind.FIXED and self.inventory.device.type == "cuda" and runner.uses_graphs(purpose):
             keep = functools.partial(caches.with_own_memory, given=kwargs)
-        outputs = runner.run(purpose, keep, self.core, args, kwargs)
+        outputs = runner.run(purpose, keep, module, args, kwargs)
         if kind is caches.Kind.UNALLOCATED:
             caches.pin(cache_layers)
         return outputs

@@ -54,11 +54,11 @@ def _why_not_linears(layer: Any) -> str | None:
 
 def _why_not_lora(layer: Any) -> str | None:
     for name in peft_internals.lora_names(layer):
-        if name in layer.lora_variant:
+        a, b, _, magnitudes = peft_internals.lora_parts(layer, name)
+        if name in layer.lora_variant and magnitudes is None:
             return f"adapter {name!r} is a {type(layer.lora_variant[name]).__name__}, not plain LoRA"
-        if not all(
-            _is_whole(part) and part.dim() == 2 for part in peft_internals.lora_parts(layer, name)[:2]
-        ):
+        is_beside = magnitudes is None or (_is_whole(magnitudes) and magnitudes.device == a.device)
+        if not is_beside or not all(_is_whole(part) and part.dim() == 2 for part in (a, b)):
             return f"the weights of adapter {name!r} are sharded, offloaded or not plain parameters"
         if getattr(layer.scaling[name], "requires_grad", False):
             return f"the scale of adapter {name!r} is trained"

@@ -44,19 +44,45 @@ def _scale(operands: Operands, routing: Routing, column: int, slots: Tensor) -> 
     )
 
 
-def linear_lora(x: Tensor, base: Tensor, operands: Operands, routing: Routing) -> Tensor:
+def _dropped(tokens: Tensor, rates: Tensor | float, slots: Tensor) -> Tensor:
+    if not isinstance(rates, Tensor):
+        return F.dropout(tokens, rates) if rates else tokens
+    rate = rates[slots][:, None, None]
+    keep = torch.rand_like(tokens, dtype=rate.dtype) >= rate
+    return (tokens * torch.where(keep, 1 / (1 - rate), 0)).to(tokens.dtype)
+
+
+def _with_dora(
+    layer: Any, total: Tensor, delta: Tensor, dropped: Tensor | None, operands: Operands, slots: Tensor
+) -> Tensor:
+    """Scales each output but for its bias by magnitude / norm. With dropout, the change sees the mask."""
+    assert operands.magnitudes is not None and operands.norms is not None
+    norms, bias = operands.norms[slots], getattr(layer.get_base_layer(), "bias", None)
+    scale, bias = (
+        torch.where(norms < 0, 1, operands.magnitudes[slots] / norms)[:, None],
+        0 if bias is None else bias,
+    )
+    by_row = total.reshape(delta.shape)
+    if dropped is not None:
+        out = by_row + (scale - 1) * (layer.base_layer(dropped) - bias) + scale * delta
+    else:
+        out = ((by_row + delta).to(total.dtype).to(scale.dtype) - bias) * scale + bias
+    return out.to(total.dtype).reshape(total.shape)
+
+
+def linear_lora(layer: Any, x: Tensor, base: Tensor, operands: Operands, routing: Routing) -> Tensor:
     if x.numel() == 0:
         return base
     tokens, total = _by_row(x, routing).to(operands.a.dtype), base
     for column, on_any_device in enumerate(routing.slots):
         slots = on_any_device.to(x.device)
-        scale, kept = _scale(operands, routing, column, slots), tokens
-        if operands.dropout_rates is not None:
-            rate = operands.dropout_rates[slots][:, None, None]
-            keep = torch.rand_like(tokens, dtype=rate.dtype) >= rate
-            kept = (tokens * torch.where(keep, 1 / (1 - rate), 0)).to(tokens.dtype)
+        scale, kept = _scale(operands, routing, column, slots), _dropped(tokens, operands.dropout, slots)
         delta = kept @ _own(operands.a, slots).mT @ _own(operands.b, slots).mT
-        total = total + (delta * scale).reshape(base.shape)
+        if operands.norms is None:
+            total = total + (delta * scale).reshape(base.shape)
+        else:
+            dropped = None if kept is tokens else kept.to(x.dtype)
+            total = _with_dora(layer, total, delta * scale, dropped, operands, slots)
         if operands.bias is not None:
             bias = _own(operands.bias[:, None], slots) * scale
             total = total + bias.expand(-1, tokens.shape[1], -1).reshape(base.shape)

@@ -15,6 +15,7 @@ from lora_fused_patterns.torch_internals import owns_memory
 
 from . import layers, peft_internals
 from .bank import Bank
+from .dora import Norms
 from .eligibility import why_too_many, why_unrouted
 from .overrides import SavedCopies, SavedHead, TrainedTokens, Use
 from .routing import Switchboard
@@ -54,6 +55,7 @@ class Inventory:
         self.board = Switchboard()
         self.count = self.rank = self.tokens = 0  # reserved
         self.slot_of: dict[str, int] = {}
+        self.norms = Norms()
         self.adapters: dict[str, Adapter] = {}
         self.layers: dict[str, Any] = {}
         self.banked: list[Any] = []
@@ -78,6 +80,7 @@ class Inventory:
         names, thoroughly = use.names, use.needs_grad
         if self.board.was_opened:
             names, thoroughly, self.board.was_opened = self.adapters, True, False
+            self.norms.forget()
         return any(self.adapters[name].was_rebound(thoroughly) for name in names)
 
     def reserve(self, count: int | None, rank: int | None) -> None:
@@ -92,6 +95,7 @@ class Inventory:
         self.slot_of = {name: slot for name, slot in self.slot_of.items() if slot < self.count}
         for bank in self._banks():
             bank.take_back()
+        self.norms.forget()
         self.refresh(quietly=True)
 
     def _banks(self) -> set[Bank]:
@@ -136,6 +140,7 @@ class Inventory:
         growth += self._fill_overrides([layer for layer in routed if peft_internals.is_wrapper(layer)], tied)
         self._read_switches(paths)
         self._list_adapters()
+        self.norms.relist(self.banked, self.slot_of)
         self._configs = [(config, list(config)) for config in configs]
         self.board.stale = False
         if growth and not quietly:

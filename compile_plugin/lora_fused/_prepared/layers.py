@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from . import forwards, peft_internals
+from .dora import norms_table
 from .mix import columns, is_weighted, only, repeated
 from .routing import ForPeft, Operands, Routing, SavedLinears, SavedWeights, Switchboard, TokenRows
 from .state import LayerState
@@ -129,7 +130,7 @@ class _LinearLora(_Lora):
     def _routed(
         self: Any, operands: Operands, routing: Routing, x: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
-        return forwards.linear_lora(x, self.base_layer(x, *args, **kwargs), operands, routing)
+        return forwards.linear_lora(self, x, self.base_layer(x, *args, **kwargs), operands, routing)
 
 
 class _EmbeddingLora(_Lora):
@@ -190,7 +191,12 @@ def dismiss(layer: Any) -> None:
 def fill_banks(layer: Any, slot_of: Mapping[str, int], count: int, rank: int, tied: Collection[int]) -> None:
     state: LayerState = layer._lora_fused
     inputs, outputs = layer.in_features, layer.out_features
-    shapes = {"a": (count, rank, inputs), "b": (count, outputs, rank), "bias": (count, outputs)}
+    shapes = {
+        "a": (count, rank, inputs),
+        "b": (count, outputs, rank),
+        "bias": (count, outputs),
+        "magnitudes": (count, outputs),
+    }
     parts = {
         slot_of[name]: peft_internals.lora_parts(layer, name) for name in peft_internals.lora_names(layer)
     }
@@ -198,7 +204,7 @@ def fill_banks(layer: Any, slot_of: Mapping[str, int], count: int, rank: int, ti
         state.banks[role].fill(
             {slot: own[i] for slot, own in parts.items() if own[i] is not None}, shape, tied
         )
-    a, b, bias = (state.banks[role].tensor for role in shapes)
+    a, b, bias, magnitudes = (state.banks[role].tensor for role in shapes)
     if a is None or b is None:
         state.release()
         return
@@ -208,4 +214,5 @@ def fill_banks(layer: Any, slot_of: Mapping[str, int], count: int, rank: int, ti
         values[slot_of[name]] = scale = float(layer.scaling[name])
         dict.__setitem__(layer.scaling, name, scale)
     scales = state.table("scales", values, torch.promote_types(a.dtype, torch.float32), a.device)
-    state.usual = state.operands = Operands(a, b, bias, scales)
+    state.norms = None if magnitudes is None else norms_table(state.norms, magnitudes)
+    state.usual = state.operands = Operands(a, b, bias, scales, magnitudes, state.norms)

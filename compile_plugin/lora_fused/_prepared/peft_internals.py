@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from peft import PeftModel
 from peft.tuners.lora import layer as lora
+from peft.tuners.lora.variants import DoraLinearVariant
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
+from peft.utils.integrations import dequantize_module_weight
 from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import nn
 
@@ -35,7 +37,9 @@ def is_lora(module: nn.Module) -> bool:
 
 
 def is_plain_linear(module: nn.Module) -> bool:
-    return getattr(module, "_plain_class", type(module)).forward is lora.Linear.forward
+    """bitsandbytes' layers have a forward of their own, which computes the same."""
+    forward = getattr(module, "_plain_class", type(module)).forward
+    return forward is lora.Linear.forward or getattr(forward, "__module__", "") == "peft.tuners.lora.bnb"
 
 
 def is_plain_embedding(module: nn.Module) -> bool:
@@ -85,11 +89,22 @@ def lora_names(layer: Any) -> Collection[str]:
     return names
 
 
-def lora_parts(layer: Any, name: str) -> tuple[Any, Any, Any]:
-    """A, B, and B's bias or None."""
+def is_dora(layer: Any, name: str) -> bool:
+    return type(layer.lora_variant.get(name)) is DoraLinearVariant and name in layer.lora_A
+
+
+def base_matrix(layer: Any) -> torch.Tensor:
+    """[out, in], in floating point."""
+    weight: torch.Tensor = dequantize_module_weight(layer.get_base_layer())
+    return weight.T if layer.fan_in_fan_out else weight
+
+
+def lora_parts(layer: Any, name: str) -> tuple[Any, Any, Any, Any]:
+    """A, B, B's bias or None, and DoRA's magnitudes or None."""
     if is_plain_embedding(layer):
-        return layer.lora_embedding_A[name], layer.lora_embedding_B[name], None
-    return layer.lora_A[name].weight, layer.lora_B[name].weight, layer.lora_B[name].bias
+        return layer.lora_embedding_A[name], layer.lora_embedding_B[name], None, None
+    magnitudes = layer.lora_magnitude_vector[name].weight if is_dora(layer, name) else None
+    return layer.lora_A[name].weight, layer.lora_B[name].weight, layer.lora_B[name].bias, magnitudes
 
 
 def token_rows(wrapper: Any) -> nn.ParameterDict:
@@ -120,7 +135,10 @@ def holders(layer: Any, name: str) -> list[tuple[dict[str, Any], str]]:
     parts = (
         (layer.lora_A[name], layer.lora_B[name]) if is_plain_linear(layer) and name in layer.lora_A else ()
     )
-    return [(part._parameters, "weight") for part in parts if type(part) is nn.Linear]
+    magnitudes = [layer.lora_magnitude_vector[name]] if parts and is_dora(layer, name) else []
+    return [
+        (part._parameters, "weight") for part in (*magnitudes, *(p for p in parts if type(p) is nn.Linear))
+    ]
 
 
 def written_dicts(layer: Any) -> Iterator[tuple[dict[str, Any], str]]:
@@ -137,7 +155,7 @@ def written_dicts(layer: Any) -> Iterator[tuple[dict[str, Any], str]]:
         yield vars(layer), "scaling"
         for parts in (layer.lora_A, layer.lora_B, layer.lora_dropout):
             yield vars(parts), "_modules"
-        for part in (*layer.lora_A.values(), *layer.lora_B.values()):
+        for part in (*layer.lora_A.values(), *layer.lora_B.values(), *layer.lora_magnitude_vector.values()):
             yield vars(part), "_parameters"
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lora_fused_patterns.torch_internals import mark_static
+
 from . import peft_internals
 from .inventory import Inventory
 from .mix import Mix, columns, is_weighted, names_in, only
@@ -34,10 +36,11 @@ def plan(inventory: Inventory, mix: Mix | None, needs_grad: bool, outside_graph:
     if mix is not None:
         routing.for_peft = ForPeft(mix, outside_graph)
         if len(parts) > 1 or routing.weights:
-            _check_replacements(inventory, mix)
+            _check_weights(inventory, mix)
 
     trains = needs_grad and any(weight.requires_grad for each in adapters for weight in each.weights())
     drops_out = any(adapter.drops_out() for adapter in adapters)
+    inventory.norms.keep_up(use.names, trains)
     if needs_grad or drops_out:
         used = [slot_of[name] for name in use.names if name in slot_of]
         for layer in inventory.banked:
@@ -65,7 +68,10 @@ def _upload(values: list[Any], dtype: torch.dtype, device: torch.device) -> Tens
     return pinned.to(device, non_blocking=True)
 
 
-def _check_replacements(inventory: Inventory, mix: Mix) -> None:
+def _check_weights(inventory: Inventory, mix: Mix) -> None:
+    for name, weight in (part for row in mix for part in row):
+        if weight != 1 and name in inventory.norms:
+            raise ValueError(f"adapter_names: {name!r} is a DoRA adapter, which cannot be weighted")
     for path, wrapper in inventory.wrappers.items():
         own = only(mix, peft_internals.adapters_of(wrapper))
         if is_weighted(own) or max(map(len, own)) > 1:
@@ -80,16 +86,23 @@ def _own_operands(
     state = layer._lora_fused
     operands: Operands = state.usual
     if drops_out:
-        rates = [0.0] * len(operands.scales)
-        for name, dropout in layer.lora_dropout.items():
-            if name in slot_of and dropout.training:
-                rates[slot_of[name]] = getattr(dropout, "p", 0.0)
-        with bookkeeping():
-            operands = operands._replace(
-                dropout_rates=state.table("rates", rates, operands.scales.dtype, operands.a.device)
-            )
+        own = {
+            slot_of[name]: getattr(part, "p", 0.0) * part.training
+            for name, part in layer.lora_dropout.items()
+            if name in slot_of
+        }
+        if len(set(own.values())) == 1:
+            operands = operands._replace(dropout=max(own.values()))
+        else:
+            rates = [own.get(slot, 0.0) for slot in range(len(operands.scales))]
+            with bookkeeping():
+                operands = operands._replace(
+                    dropout=state.table("rates", rates, operands.scales.dtype, operands.a.device)
+                )
     if trains:
         operands = operands._replace(**{role: bank.linked(used) for role, bank in state.banks.items()})
+    if operands.norms is not None:  # the backward pass may come after they have changed
+        operands = operands._replace(norms=mark_static(operands.norms.clone()))
     state.freeze_tables()
     return operands
 

@@ -24,7 +24,9 @@ class Operands(NamedTuple):
     b: Tensor
     bias: Tensor | None
     scales: Tensor
-    dropout_rates: Tensor | None = None
+    magnitudes: Tensor | None
+    norms: Tensor | None  # with a last row for no slot; negative for a slot without DoRA
+    dropout: Tensor | float = 0.0  # one rate for all slots is fused
 
 
 class SavedWeights(NamedTuple):

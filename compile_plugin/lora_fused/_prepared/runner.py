@@ -13,6 +13,7 @@ from lora_fused_patterns import torch_internals
 
 from .._backend import backend
 from .._options import parse_options
+from .subclassing import plain_forward
 
 _CUDA_GRAPHS = "triton.cudagraphs"
 _apply_dynamo_settings = torch_internals.dynamo_settings(
@@ -20,6 +21,8 @@ _apply_dynamo_settings = torch_internals.dynamo_settings(
     recompile_limit=64,
     # Without it, transformers' checkpointed layers reach no graph.
     skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+    # DDP's splitter would cut graphs between A and B, to overlap gradients that for adapters are small.
+    optimize_ddp=False,
 )
 _serial = itertools.count()
 # All CUDA graphs of a process share one memory pool, so a replay may overwrite another model's outputs.
@@ -54,7 +57,7 @@ class Runner:
 
     def _compile(self, purpose: Purpose, graphs: bool) -> Callable[..., Any]:
         def run(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return self._plain_class.forward(self, *args, **kwargs)
+            return plain_forward(self)(self, *args, **kwargs)
 
         # Dynamo keeps its traces, their limit and the shapes that it has seen on the code object.
         run.__code__ = run.__code__.replace(co_name=f"{purpose.value}_{next(_serial)}")

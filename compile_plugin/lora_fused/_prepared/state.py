@@ -30,6 +30,7 @@ class LayerState:
         self.usual: Operands | None = None  # None: PEFT's forward runs
         self.operands: AnyOperands | None = None
         self.override: Any = None  # gives a saved module or trainable tokens their operands, call by call
+        self.norms: Tensor | None = None  # DoRA's
         self._tables: dict[str, tuple[list[Any], Tensor]] = {}
         self._frozen: set[str] = set()
 
@@ -59,4 +60,4 @@ class LayerState:
     def release(self) -> None:
         for bank in self.banks.values():
             bank.release()
-        self.usual = self.operands = self.override = None
+        self.usual = self.operands = self.override = self.norms = None

@@ -1,9 +1,10 @@
 """Changing one module's behaviour by giving it a subclass, so that no other model is touched."""
 
+import contextlib
 import copyreg
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -40,6 +41,21 @@ def has_own_forward(module: nn.Module) -> bool:
     """Whether a `forward` set on the instance hides the class's. accelerate's device hook does not."""
     forward = vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward")
     return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
+
+
+def plain_forward(module: nn.Module) -> Callable[..., Any]:
+    """Its own class's, unbound."""
+    forward: Callable[..., Any] = (module._plain_class if isinstance(module, Mixin) else type(module)).forward
+    return forward
+
+
+@contextlib.contextmanager
+def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
 
 
 @functools.cache

@@ -24,7 +24,7 @@ class Projection(NamedTuple):
     Without `slots` every token uses every adapter. With it, tokens fall into `len(slots)` equal rows, and a
     row uses the adapter that its slot numbers, or none for -1. The adapters may then be one bank for each
     sibling, with a leading slot axis. A gate is float32 [rows, rank], with rows of its own; a bank's gate may
-    have the slot axis too.
+    have the slot axis too. `dropouts`, if given, has each adapter's rate for its own view of `x`.
     """
 
     x: Tensor
@@ -40,6 +40,7 @@ class Projection(NamedTuple):
     order: Tensor | None
     adapter_dtype: torch.dtype
     out_dtype: torch.dtype
+    dropouts: Sequence[float] = ()
 
     @property
     def siblings(self) -> int:

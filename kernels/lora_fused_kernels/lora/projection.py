@@ -8,28 +8,37 @@ from torch import Tensor
 from ..library import (
     DECOMPOSED,
     GROUPED,
+    SHARDED,
+    TRAINING,
     TRITON,
     define_composite,
     define_opaque,
+    is_dtensor,
     uses_triton,
     without_autocast,
 )
-from . import cpu, reference
+from . import cpu, reference, training
 from .gather_matmul import gather_matmul
 from .problem import MAX_FUSED_RANK, Projection
 
 _ARGUMENTS = (
     "Tensor x, Tensor[] weights, Tensor?[] biases, Tensor[] addends, Tensor[] a, Tensor[] b, "
     "float[] scales, Tensor?[] gates, Tensor?[] b_biases, Tensor? slots, Tensor? order, "
-    "ScalarType adapter_dtype, ScalarType out_dtype"
+    "ScalarType adapter_dtype, ScalarType out_dtype, float[] dropouts"
 )
 
 
 def implementation(p: Projection, needs_grad: bool) -> str:
     """Chosen from the device, the dtypes and the ranks. The token count chooses only inside the kernel op."""
-    if needs_grad:
-        return DECOMPOSED
-    if uses_triton(p.x.device, p.x.dtype, p.a[0].dtype, p.b[0].dtype, p.adapter_dtype, p.out_dtype):
+    if is_dtensor(p.x):
+        from . import sharding
+
+        return SHARDED if sharding.has_rule(p) else DECOMPOSED
+    on_triton = uses_triton(p.x.device, p.x.dtype, p.a[0].dtype, p.b[0].dtype, p.adapter_dtype, p.out_dtype)
+    # A reentrant checkpoint's first pass needs no gradient, but must drop what its second does.
+    if needs_grad or any(p.dropouts):
+        return TRAINING if on_triton and training.suits(p) else DECOMPOSED
+    if on_triton:
         at_once = p.per_sibling if p.slots is None else 1
         return TRITON if all(a.shape[-2] * at_once <= MAX_FUSED_RANK for a in p.a) else DECOMPOSED
     return GROUPED if p.x.device.type == "cpu" and p.slots is not None else DECOMPOSED
@@ -56,7 +65,15 @@ def _project(*args: Any) -> list[Tensor]:
     p = Projection(*args)
     operands = (p.x, *p.weights, *p.biases, *p.addends, *p.a, *p.b, *p.gates, *p.b_biases)
     needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
-    if implementation(p, needs_grad) != DECOMPOSED:
+    how = implementation(p, needs_grad)
+    if how == SHARDED:
+        from . import sharding
+
+        return sharding.project(p, lambda local: _project(*local))
+    if how == TRAINING:
+        with without_autocast(p.x.device):
+            return training.project(p)
+    if how != DECOMPOSED:
         outs: list[Tensor] = project_kernel(*p)
         return outs
 

@@ -54,7 +54,8 @@ def project(p: Projection, gather_matmul: Callable[[Tensor, Tensor], Tensor]) ->
         for slot, entry in enumerate(p.entries(sibling)):
             # Selecting on both sides keeps a NaN to its own rows in the backward pass too.
             mine = None if slots is None or p.banked else slots == slot
-            low = multiply(x if mine is None else torch.where(mine, x, 0), p.a[entry])
+            own = x if mine is None else torch.where(mine, x, 0)
+            low = multiply(F.dropout(own, p.dropouts[entry]) if any(p.dropouts) else own, p.a[entry])
             if (gate := p.gates[entry]) is not None:
                 low = apply_gate(low, gate_for_each_token(gate, p.slots, tokens))
             delta = multiply(low, p.b[entry])

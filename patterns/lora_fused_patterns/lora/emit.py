@@ -162,9 +162,14 @@ def _project(
     if first.rows is not None and operands[0].device.type == "cpu":
         slots, order, *groups = lead.emit_known_groups(builder)
         op, implementation = projection.project_known_groups, DECOMPOSED
-        arguments += (slots, order, first.dtype, out_dtype, *groups)
+        arguments += (slots, order, first.dtype, out_dtype, [], *groups)
     else:
-        arguments += (*lead.emit_routing(builder), first.dtype, out_dtype)
+        arguments += (
+            *lead.emit_routing(builder),
+            first.dtype,
+            out_dtype,
+            [float(term.dropout) for _, _, term in entries],
+        )
         needs_grad = any(launch.frame.root.example.requires_grad for launch in launches)
         problem = Projection(*fx.node.map_arg(arguments, example))
         op, implementation = projection.project, projection.implementation(problem, needs_grad)
@@ -176,5 +181,6 @@ def _describe(site: Site, siblings: int) -> str:
     count = len(site.terms)
     parts = ["a bank of adapters" if site.terms[0].selector else f"{count} adapter{'s' * (count > 1)}"]
     parts += ["with the base"] if site.base else [f"alone: {site.note}"] if site.note else []
+    parts += ["with dropout"] * any(term.dropout for term in site.terms)
     parts += [f"one of {siblings} siblings"] * (siblings > 1)
     return ", ".join(parts)

@@ -50,7 +50,12 @@ def _could_be_root(value: Value) -> bool:
 
 
 def _checked(view: GraphView, site: Site, misses: dict[Value, str]) -> Site | None:
-    reason = unreadable_input(site.region()) or _unsupported(site) or obstacle(view, site.region())
+    is_dense = not any(term.selector or term.masks or term.rows for term in site.terms)
+    reason = (
+        unreadable_input(site.region(), takes_dtensors=is_dense)
+        or _unsupported(site)
+        or obstacle(view, site.region())
+    )
     if reason is None:
         return site
     if site.base and site.addend and site.addend.value.node:

@@ -11,7 +11,7 @@ from lora_fused_kernels.routing import WRAP
 from ..canonical import Add, Cast, Equals, Gather, Integers, Scatter, Value, Where, Zeros, widens
 from ..network import Axis, Factor, Mask, Network
 from ..region import Region
-from ..torch_internals import is_plain_tensor
+from ..torch_internals import is_readable
 from .terms import Frame, Term, frames_of, read_term
 
 # How deep sums of adapters may nest on the side that is added, as in y + (d1 + (d2 + d3)).
@@ -296,7 +296,7 @@ class SumReader:
     def for_all_rows(self, term: Term, rows: tuple[int, ...], some: Axis, total: Factor) -> Term | None:
         """A term that was read for some rows, with the input of which it takes those rows."""
         source = self._takes_rows(term.x, rows, some, total.value.shape[0])
-        if source is None:
+        if source is None or term.dropout:
             return None
         x = self.net.strip(term.x.input(source.table, (total.axes[0], *term.x.axes[1:])), (term.dtype,))
         return replace(term, x=x, opened=[*term.opened, term.x])
@@ -324,7 +324,7 @@ class SumReader:
         base = read_term(frame, replace(start, shared=False), 1) if start.value.contracts else None
         if base is None or base.selector or base.masks or base.gates or base.scale != 1:
             site.note = "the base is not a plain matmul"
-        elif not all(is_plain_tensor(factor.value.example) for factor in base.inputs()):
+        elif not all(is_readable(factor.value.example) for factor in base.inputs()):
             site.note = "the base weight is a tensor subclass"
         elif start.shared:
             site.note = "the base output is also used elsewhere"

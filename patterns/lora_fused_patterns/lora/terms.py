@@ -10,7 +10,7 @@ import torch
 
 from lora_fused_kernels.library import FLOAT_DTYPES
 
-from ..canonical import Add, AlongAxis, Function, Gather, Product, Value, Where
+from ..canonical import Add, AlongAxis, Dropout, Function, Gather, Product, Value, Where
 from ..effects import name_of
 from ..network import Axis, Factor, Labels, Mask, Network, Selector
 
@@ -76,6 +76,7 @@ class Term:
     dtype: torch.dtype
     opened: list[Factor]
     last_matmul: Value
+    dropout: float
     rows: tuple[int, ...] | None = None  # it applies only to these rows of the leading axis `row_axis`
     row_axis: Axis = ()
     some_rows: Axis = ()  # the axis of those rows, if x holds no others
@@ -225,6 +226,10 @@ class _Reader:
                 frame.misses[net.matmuls[0]] = f"an intermediate result is rounded to {odd[0]} on purpose"
             return None
         x, *matrices = (net.strip(factor, dtypes) for factor in (x, *matrices))
+        dropout, op = 0.0, x.value.op
+        if isinstance(op, Dropout) and len(matrices) == 2 and not x.shared and net.is_open_to(x):
+            net.opened.append(x)
+            dropout, x = op.rate, net.strip(x.input(op.source, x.axes), dtypes)
         if net.selectors and len(gates) == 1 and not column_masks:
             gates = [self._by_slot(gates[0], slots[0]) or gates[0]]
         return Term(
@@ -242,6 +247,7 @@ class _Reader:
             dtype=functools.reduce(torch.promote_types, dtypes),
             opened=net.opened,
             last_matmul=net.matmuls[0],
+            dropout=dropout,
         )
 
     def _slot_axes(self, matrices: list[Factor]) -> list[Axis] | None:
@@ -301,7 +307,7 @@ class _Reader:
             name = name_of(source.origin) or ""
             if name.startswith("conv") and not isinstance(source.op, Product):
                 reason = "its first convolution has overlapping or padded windows"
-            elif isinstance(source.op, Function | AlongAxis | None) and [
+            elif isinstance(source.op, Dropout | Function | AlongAxis | None) and [
                 _is_matmul(v) for v in source.inputs if v.is_tensor
             ] == [True]:
                 reason = f"{name or 'an unknown operation'} lies between its two matmuls"

@@ -181,7 +181,7 @@ def test_a_saved_head_cannot_be_weighted():
 
 
 def test_variants_keep_pefts_behaviour():
-    plain = llama((4, 8), use_dora=True)
+    plain = llama((4, 8), use_dora=True, target_modules=["embed_tokens"])
     fast = lora_fused.prepare(copy.deepcopy(plain))
     assert_same_logits(fast, plain)
     with pytest.raises(ValueError, match="DoRA"):

@@ -1,0 +1,93 @@
+"""A training step, forward and backward, beside the frozen base model."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import lora_fused
+from lora_fused._demo import relative_error
+
+from .results import BASE, INDUCTOR, OURS
+from .timing import wall_ms
+from .workers import Job, Variant
+from .workloads import Workload, random_models
+
+
+class Training(NamedTuple):
+    rows: int
+    row_length: int
+    adapters: int
+    dropout: float = 0.0
+
+    def __str__(self) -> str:
+        dropout = f", dropout {self.dropout}" * bool(self.dropout)
+        return f"train, {self.rows} x {self.row_length}, adapters {self.adapters}{dropout}"
+
+
+def _prepare(training: Training, name: str) -> list[Variant]:
+    workload = Workload(*training[:3], dropout=training.dropout)
+    base, adapted = random_models(workload)
+    tokens, names = torch.randint(1000, training[:2], device="cuda"), workload.mix()
+    # The base has nothing to train, so in every variant the gradient flows to the input embeddings.
+    embeddings = base.get_input_embeddings()(tokens).requires_grad_()
+    base.requires_grad_(False)
+    trained = [p.requires_grad_() for key, p in adapted.named_parameters() if "lora_" in key]
+
+    @torch.enable_grad()
+    def step(model: Any, rows: slice = slice(None), **routing: Any) -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(inputs_embeds=embeddings[rows], labels=tokens[rows], use_cache=False, **routing).loss
+        loss.backward()
+        return loss
+
+    def gradients() -> Tensor:
+        found = torch.cat([p.grad.flatten() for p in trained if p.grad is not None])
+        adapted.zero_grad()
+        return found
+
+    routing = {"adapter_names": names} if training.adapters > 1 and name != BASE else {}
+    model, facts = (base if name == BASE else adapted).train(), {}
+    if name != BASE:
+        for row, adapter in enumerate(names):  # one at a time, since PEFT trains on no mix
+            adapted.set_adapter(adapter)
+            step(adapted, slice(row, row + 1))
+        for parameter in trained:
+            parameter.requires_grad_()
+        want = gradients() / len(names)
+    fast = (
+        lora_fused.compile(model)
+        if routing
+        else torch.compile(model, backend=OURS if name == OURS else "inductor")
+    )
+    step(fast, **routing)
+    if name != BASE:
+        # Two draws of a 5% dropout differ by about 0.5; the tests check it exactly.
+        facts["error"] = relative_error(gradients(), want)
+        if not facts["error"] < (0.9 if training.dropout else 0.1):
+            raise AssertionError(f"{training}: {name} is wrong: {facts}")
+        del want
+
+    def timed() -> None:
+        embeddings.grad = None
+        for parameter in trained:
+            parameter.grad = None
+        step(fast, **routing)
+
+    def sample() -> dict[str, float]:
+        torch.cuda.reset_peak_memory_stats()
+        ms = wall_ms(timed, 4, "cuda")
+        return {"ms": ms, "peak_gib": torch.cuda.max_memory_allocated() / 2**30}
+
+    return [Variant(str(training), name, sample, facts)]
+
+
+def jobs() -> list[Job]:
+    single, mixed = [Training(2, 2048, 1), Training(2, 2048, 1, 0.05)], Training(4, 1024, 4)
+    pairs = [
+        *((each, name) for each in single for name in (BASE, OURS, INDUCTOR)),
+        (mixed, BASE),
+        (mixed, OURS),
+    ]
+    return [functools.partial(_prepare, *pair) for pair in pairs]

@@ -1,0 +1,103 @@
+"""DoRA's row norms, ||W + scale * B A||, made outside the graph and only when the weights have changed."""
+
+import operator
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lora_fused_kernels.library import without_autocast
+from lora_fused_patterns.torch_internals import mark_static, versions_of
+
+from . import peft_internals
+from .state import bookkeeping
+
+NO_NORM = -1.0  # for a slot without DoRA
+
+
+def row_norms(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """|W + sBA|^2 = |W|^2 + 2s (W A^T) . B + s^2 (B A A^T) . B, so the dense product is never made."""
+    wide = torch.promote_types(torch.promote_types(weight.dtype, a.dtype), torch.float32)
+    with without_autocast(weight.device):
+        cross, a, b = (weight @ a.to(weight.dtype).T).to(wide), a.to(wide), b.to(wide) * scale
+        own = torch.linalg.vector_norm(weight, dim=1, dtype=wide)
+        return (own.square() + (torch.addmm(cross, b, a @ a.T, beta=2) * b).sum(1)).clamp(min=0).sqrt()
+
+
+def norms_table(held: Tensor | None, magnitudes: Tensor) -> Tensor:
+    """A row for each slot and a last one for none. It stays put, since a CUDA graph holds its address."""
+    shape, dtype = (
+        (len(magnitudes) + 1, magnitudes.shape[1]),
+        torch.promote_types(magnitudes.dtype, torch.float32),
+    )
+    if held is not None and (held.shape, held.dtype, held.device) == (shape, dtype, magnitudes.device):
+        return held
+    return mark_static(magnitudes.new_full(shape, NO_NORM, dtype=dtype))
+
+
+@dataclass
+class _Adapter:
+    layers: list[Any]
+    slot: int
+    weights: list[Tensor]
+    setting: Hashable  # what else the norms depend on
+    versions: list[int] | None = None
+    may_change: bool = False  # a fused optimiser's step leaves the versions as they are
+
+
+class Norms:
+    def __init__(self) -> None:
+        self._adapters: dict[str, _Adapter] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._adapters
+
+    def forget(self) -> None:
+        for adapter in self._adapters.values():
+            adapter.versions = None
+
+    def relist(self, banked: Sequence[Any], slot_of: Mapping[str, int]) -> None:
+        layers = [layer for layer in banked if layer._lora_fused.norms is not None]
+        earlier, self._adapters = self._adapters, {}
+        for name, slot in slot_of.items() if layers else ():
+            if own := [layer for layer in layers if peft_internals.is_dora(layer, name)]:
+                self._adapters[name] = adapter = _listed(own, name, slot)
+                if name in earlier and earlier[name].setting == adapter.setting:
+                    adapter.versions, adapter.may_change = earlier[name].versions, earlier[name].may_change
+        for layer in layers:
+            taken = {own.slot for name, own in self._adapters.items() if peft_internals.is_dora(layer, name)}
+            table = layer._lora_fused.norms
+            table[[slot for slot in range(len(table)) if slot not in taken]] = NO_NORM
+
+    def keep_up(self, names: Collection[str], trains: bool) -> None:
+        for name in names if self._adapters else ():
+            if (adapter := self._adapters.get(name)) is None:
+                continue
+            versions = versions_of(adapter.weights)
+            if adapter.may_change or versions != adapter.versions:
+                _compute(adapter, name)
+                adapter.may_change = adapter.may_change and any(w.grad is not None for w in adapter.weights)
+            adapter.versions, adapter.may_change = versions, adapter.may_change or trains
+
+
+def _listed(layers: list[Any], name: str, slot: int) -> _Adapter:
+    parts = ((layer.get_base_layer().weight, *peft_internals.lora_parts(layer, name)[:2]) for layer in layers)
+    weights = [weight for own in parts for weight in own]
+    tables = tuple((layer._lora_fused.norms.data_ptr(), layer.scaling[name]) for layer in layers)
+    addresses = tuple(map(operator.methodcaller("data_ptr"), weights))
+    return _Adapter(
+        layers,
+        slot,
+        [w for w in weights if not w.is_inference()],
+        (slot, tables, addresses, tuple(map(id, weights))),
+    )
+
+
+@bookkeeping()
+def _compute(adapter: _Adapter, name: str) -> None:
+    for layer in adapter.layers:
+        a, b, *_ = peft_internals.lora_parts(layer, name)
+        norms = row_norms(peft_internals.base_matrix(layer), a, b, layer.scaling[name])
+        layer._lora_fused.norms[adapter.slot] = norms

@@ -1,0 +1,100 @@
+"""transformers' and TRL's trainers on a prepared model, and what the plain backend says when shut out."""
+
+import copy
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+
+import lora_fused
+from peft_models import MIX, base_llama, llama, prompt
+from support import DEVICE, QUICK, assert_close
+
+STEPS = 4
+
+
+def trainer_for(kind, model, folder):
+    rows = torch.randint(1, 131, (16, 6), generator=torch.Generator().manual_seed(0)).tolist()
+    settings = {
+        "max_steps": STEPS,
+        "save_steps": 2,
+        "logging_steps": 1,
+        "learning_rate": 1e-2,
+        "adam_epsilon": 1e-3,
+    }
+    settings |= {
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "use_cpu": DEVICE == "cpu",
+    }
+    data = [{"input_ids": row, "labels": row} for row in rows]
+    if kind == "Trainer":
+        arguments = transformers.TrainingArguments(folder, gradient_checkpointing=True, **settings)
+        return transformers.Trainer(model, arguments, train_dataset=data)
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    words = tokenizers.models.WordLevel({str(i): i for i in range(131)}, "1")
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", eos_token="2"
+    )
+    arguments = trl.SFTConfig(folder, **settings)
+    assert arguments.gradient_checkpointing
+    return trl.SFTTrainer(
+        model, arguments, train_dataset=datasets.Dataset.from_list(data), processing_class=tokenizer
+    )
+
+
+def losses(trainer):
+    return torch.tensor([entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
+
+
+@pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
+def test_training_saving_and_resuming(kind, tmp_path):
+    base = base_llama().to(DEVICE)
+    config = LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
+    plain = get_peft_model(copy.deepcopy(base), config)
+    fast, start = lora_fused.compile(copy.deepcopy(plain), options=QUICK), copy.deepcopy(plain.state_dict())
+    ours, theirs = (
+        trainer_for(kind, model, tmp_path / name) for name, model in (("fast", fast), ("plain", plain))
+    )
+    theirs.train()
+    with lora_fused.capture() as report:
+        ours.train()
+    assert report.counts["lora"] == 7, report
+    assert not torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint
+    assert_close(losses(ours), losses(theirs), 2e-3)
+
+    trained = copy.deepcopy(fast.state_dict())
+    fast.load_state_dict(start)
+    trainer_for(kind, fast, tmp_path / "again").train(str(tmp_path / "fast/checkpoint-2"))
+    assert_close(fast.state_dict(), trained)
+    opened = PeftModel.from_pretrained(base, tmp_path / f"fast/checkpoint-{STEPS}")
+    assert_close(get_peft_model_state_dict(opened), get_peft_model_state_dict(fast))
+
+
+def test_a_replaced_forward_follows_the_mix(no_grad):
+    plain, batch = llama((4, 8, 3), target_modules=["v_proj", "lm_head"]), prompt()
+    fast = lora_fused.compile(copy.deepcopy(plain), options=QUICK)
+    core = fast.get_base_model()
+    core.forward = lambda input_ids, **_: core.lm_head(core.model(input_ids, use_cache=False)[0])
+    with lora_fused.capture() as report:
+        assert_close(fast(**batch, adapter_names=MIX), plain(**batch, adapter_names=MIX).logits)
+    assert report.counts["lora"] == 1
+
+
+@pytest.mark.parametrize(("settings", "cause"), [({}, "checkpointed layers"), ({"use_dora": True}, "DoRA")])
+def test_the_plain_backend_says_why_it_is_shut_out(settings, cause):
+    model, batch = llama(target_modules=["v_proj"], **settings).train(), prompt()
+    if not settings:
+        model.gradient_checkpointing_enable()
+    with (
+        lora_fused.capture() as report,
+        pytest.warns(UserWarning, match=f"{cause}.*lora_fused.compile") as caught,
+    ):
+        torch.compile(model, backend="lora_fused", options=QUICK)(**batch, labels=batch["input_ids"])
+    assert (
+        sum(cause in str(each.message) for each in caught)
+        == sum(cause in each.reason for each in report.declined)
+        == 1
+    )

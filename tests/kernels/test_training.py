@@ -1,0 +1,140 @@
+"""The fused backward against float64. Without a GPU, the Triton kernels run in the interpreter."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from lora_fused_kernels.lora import training
+from lora_problems import expected, projection
+from support import DEVICE, assert_close, needs_gpu, randn, rms_error
+
+pytest.importorskip("triton")
+F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+
+
+@pytest.fixture(autouse=True)
+def sums_on_triton(monkeypatch):
+    monkeypatch.setattr("lora_fused_kernels.embedding.gradient.uses_triton", lambda *args: True)
+
+
+def outcome(run, p, frozen=()):
+    """The outputs, and the gradients of all that is not frozen."""
+    groups = {name: getattr(p, name) for name in ("weights", "biases", "addends", "a", "b", "gates")} | {
+        "x": [p.x]
+    }
+    leaves = [
+        t.requires_grad_()
+        for name, own in groups.items()
+        for t in own
+        if t is not None and name not in frozen
+    ]
+    outs = run(p)
+    grads = [
+        torch.linspace(-9, 9, out.numel(), device=DEVICE).sin().view_as(out).to(p.out_dtype) for out in outs
+    ]
+    return [
+        *outs,
+        *torch.autograd.grad(outs, leaves, [g.to(out.dtype) for g, out in zip(grads, outs, strict=True)]),
+    ]
+
+
+def check(frozen=(), **settings):
+    p = projection(**{"tokens": 140, "row_length": 35, "widths": (40, 72), **settings})
+    p = p._replace(b_biases=[None] * len(p.a))
+    if DEVICE == "cpu" and BF16 in (p.out_dtype, p.adapter_dtype):
+        pytest.skip("the interpreter's bfloat16 is wrong")
+    assert training.suits(p)
+    runs = training.project, expected, lambda p: expected(p, torch.float64)
+    for got, eager, want in zip(*(outcome(run, p, frozen) for run in runs), strict=True):
+        assert (got.shape, got.dtype) == (eager.shape, eager.dtype)
+        floor = torch.finfo(p.out_dtype).eps * (8 if p.out_dtype == F32 else 0.5)
+        assert not got.numel() or rms_error(got, want.double()) <= max(
+            2 * rms_error(eager, want.double()), floor
+        )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "adapter_dtype"), [(F32, F32), (F16, F16), (F16, F32), (BF16, BF16), (BF16, F32)], ids=str
+)
+@pytest.mark.parametrize(("form", "ranks"), [("bank", (3, 3, 3)), ("dense", (17,))], ids=str)
+def test_forms_and_dtypes(form, ranks, dtype, adapter_dtype):
+    check(form=form, ranks=ranks, dtype=dtype, adapter_dtype=adapter_dtype, extras=True)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tokens": 0, "form": "dense", "ranks": (2,)},
+        {"tokens": 1, "row_length": 1, "form": "dense", "ranks": (1,), "start": None},
+        {"tokens": 600, "row_length": 300, "widths": (24,), "depth": 200, "strided": True},
+        {"form": "separate", "ranks": (64,), "start": "addend"},
+        {"frozen": ("weights", "a"), "gate_shape": (3, 1), "extras": True},
+        {"frozen": ("weights", "x", "b"), "widths": (8, 9, 10)},
+    ],
+    ids=["no tokens", "one token", "long rows", "one of several", "frozen A", "frozen x and B"],
+)
+def test_sizes_and_frozen_parts(settings):
+    check(**settings)
+
+
+def test_a_nan_stays_with_its_adapter():
+    p = projection(tokens=60, row_length=15, widths=(24,))
+    p.slots.copy_(torch.tensor([0, 1, -1, 2]))
+    p.a[0][1], p.b[0][1] = torch.nan, torch.nan
+    out, a_grad, b_grad, x_grad = outcome(training.project, p, frozen=("weights",))
+    assert [each.view(4, -1).isnan().any(1).tolist() for each in (out, x_grad)] == [
+        [False, True, False, False]
+    ] * 2
+    assert [each.flatten(1).isnan().any(1).tolist() for each in (a_grad, b_grad)] == [
+        [False, True, False]
+    ] * 2
+
+
+def masks_shown(rates, x):
+    """With identities as A and B, each sibling's output is its dropped input."""
+    eye = torch.eye(x.shape[1], device=DEVICE)
+    p = projection(form="dense", ranks=(1,), widths=(1,) * len(rates), start=None, scale=1.0)
+    a = [eye.clone().requires_grad_() for _ in rates]
+    return training.project(
+        p._replace(x=x, a=a, b=[eye] * len(rates), scales=[1.0] * len(rates), dropouts=rates)
+    ), a
+
+
+def test_dropout():
+    x, grad = (randn(300, 60).abs() + 1).requires_grad_(), randn(300, 60)
+    torch.manual_seed(1)
+    outs, a = masks_shown([0.25, 0.25, 0.0], x)
+    first, second, _ = masks = [out != 0 for out in outs]
+    assert abs(first.float().mean() - 0.75) < 0.015 and masks[2].all()
+    for one, other in [
+        (first, second),
+        (first[1:], first[:-1]),
+        (first[:, 1:], first[:, :-1]),
+        (first[:, 8:], first[:, :-8]),
+    ]:
+        assert abs((one & other).float().mean() - 0.75**2) < 0.02  # independent
+    want = [(x * mask / keep) @ own.T for mask, keep, own in zip(masks, (0.75, 0.75, 1), a, strict=True)]
+    assert_close(*[(each, torch.autograd.grad(each, [x, *a], [grad] * 3)) for each in (outs, want)])
+
+    assert not torch.equal(masks_shown([0.25, 0.25, 0.0], x)[0][0], outs[0])
+    torch.manual_seed(1)
+    out = checkpoint(lambda x: masks_shown([0.25, 0.25, 0.0], x)[0][0], x, use_reentrant=False)
+    assert torch.equal(out, outs[0])
+    assert_close(torch.autograd.grad(out, x, grad)[0], grad * first / 0.75)
+
+
+def test_only_the_input_and_the_rank_sized_product_are_saved():
+    p, saved = projection(tokens=100, form="dense", ranks=(4,), widths=(40,)), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        training.project(p._replace(x=p.x.requires_grad_(), dropouts=[0.1]))
+    assert {t.shape for t in saved if t is not p.x and len(t) == 100} == {(100, 16)}
+
+
+@needs_gpu
+@pytest.mark.parametrize(("form", "ranks"), [("bank", (16,) * 4), ("dense", (16,))], ids=str)
+def test_model_sized_launches_repeat_bit_for_bit(form, ranks):
+    settings = {"tokens": 1200, "row_length": 300, "depth": 4096, "widths": (4096, 1024, 1024), "dtype": BF16}
+    check(("weights",), form=form, ranks=ranks, **settings)
+    p = projection(form=form, ranks=ranks, **settings)._replace(dropouts=[0.05] * 3)
+    outcomes = [(torch.manual_seed(0), outcome(training.project, p))[1] for _ in range(5)]
+    assert all(all(map(torch.equal, outcomes[0], other)) for other in outcomes[1:])
