@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch import fx
 
-from .canonical import Integers, Value
+from .canonical import Integers, Select, Value
 from .network import Axis, Factor, Labels
 from .sizes import Size, memory_order, shape_of
 from .torch_internals import example, symbolic
@@ -70,6 +70,8 @@ class Builder:
         """The factor with the given axes, broadcast along the labels that it lacks."""
         value = factor.value
         node = self.integers(value.op.values, device) if isinstance(value.op, Integers) else value.node
+        if node is None and isinstance(value.op, Select):
+            node = self.call("select", value.op.source.node, value.op.axis, value.op.position)
         assert node is not None
         return self.rearrange(labels, node, factor.axes, axes)
 

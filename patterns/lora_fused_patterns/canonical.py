@@ -34,7 +34,7 @@ class Value:
     overwrites: Value | None = None  # the same tensor's earlier contents
     visible_write: Op | None = None  # the out-of-place form of a write that others can see
     contracts: bool = False  # it is a matmul's result, but for views, casts, scales and a bias
-    identity: Hashable = None  # equal for integer tensors that are computed alike
+    identity: Hashable = None  # equal for integer tensors that are computed alike, and for equal slices
 
     @property
     def node(self) -> fx.Node | None:

@@ -10,7 +10,7 @@ from .spellings import Call, add, is_number, is_tensor, multiply, reads
 _UNARY = {
     "exp": "exp", "exp2": "exp2", "special_exp2": "exp2", "expm1": "expm1", "tanh": "tanh",
     "sigmoid": "sigmoid", "special_expit": "sigmoid", "logsigmoid": "logsigmoid", "log_sigmoid": "logsigmoid",
-    "log": "log", "log2": "log2", "log1p": "log1p",
+    "log": "log", "log2": "log2", "log1p": "log1p", "abs": "abs",
 }  # fmt: skip
 
 
@@ -50,6 +50,24 @@ def _logaddexp(call: Call, input: Value, other: Value) -> Op | None:
 @reads("logaddexp2")
 def _logaddexp2(call: Call, input: Value, other: Value) -> Op | None:
     return Function("logaddexp2", (input, other))
+
+
+@reads("maximum", "max")
+def _maximum(call: Call, input: Any, other: Any) -> Op | None:
+    return _of_two_floats("maximum", input, other)
+
+
+@reads("minimum", "min")
+def _minimum(call: Call, input: Any, other: Any) -> Op | None:
+    return _of_two_floats("minimum", input, other)
+
+
+def _of_two_floats(name: str, *both: Any) -> Op | None:
+    return (
+        Function(name, both)
+        if all(is_tensor(each) and each.dtype.is_floating_point for each in both)
+        else None
+    )
 
 
 @reads("lerp")

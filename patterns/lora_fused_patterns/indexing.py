@@ -26,7 +26,6 @@ from .canonical import (
     is_view,
 )
 from .effects import name_of
-from .sizes import is_known
 from .spellings import Call, all_ints, is_number, is_tensor, permute, reads, where
 
 _LONGEST_SLICE = 8192  # a slice that is written to becomes a list of its rows
@@ -226,8 +225,7 @@ def _write_under_mask(call: Call, target: Value, mask: Value, rows: Value) -> Op
     column = call.step(Reshape(mask), (*mask.shape, 1), torch.bool)
     if len(rows.shape) <= 2 and math.prod(rows.shape[:-1]) == 1:
         return where(call, column, rows, target)
-    # A count that data decides may turn out to be 1, and then the row is broadcast.
-    is_matrix = rows.shape[1:] == target.shape[-1:] and is_known(rows.example)
+    is_matrix = rows.shape[1:] == target.shape[-1:]
     return MaskedWrite(target, column, rows, uses_all=True) if is_matrix else None
 
 

@@ -8,7 +8,7 @@ import networkx as nx
 from torch import fx
 
 from . import effects
-from .canonical import Integers, Value
+from .canonical import Integers, Select, Value
 from .network import Factor
 from .torch_internals import is_plain_tensor, is_readable
 from .view import GraphView
@@ -59,7 +59,7 @@ def obstacle(view: GraphView, region: Region) -> str | None:
 def unreadable_input(region: Region, takes_dtensors: bool = False) -> str | None:
     """Why an op cannot be given one of the inputs, if it cannot."""
     for value in (factor.value for factor in region.inputs if not isinstance(factor.value.op, Integers)):
-        if value.node is None:
+        if value.node is None and not (isinstance(value.op, Select) and value.position < region.position):
             return "an operand is made inside a larger operation"
         if value.is_tensor and not (is_readable if takes_dtensors else is_plain_tensor)(value.example):
             return f"an operand is a {type(value.example).__name__}, not a plain tensor"

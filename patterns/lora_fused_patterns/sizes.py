@@ -5,18 +5,13 @@ from typing import Any
 
 import torch
 
-from .torch_internals import layout_now, symbolic
+from .torch_internals import symbolic
 
 Size = Any  # an int or a sympy expression
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[Size, ...]:
     return tuple(map(symbolic, tensor.shape))
-
-
-def is_known(tensor: torch.Tensor) -> bool:
-    """Whether its sizes follow from the inputs' sizes, and not from data."""
-    return layout_now(tensor) is not None
 
 
 def quotient(size: Size, divisor: Size) -> Size | None:

@@ -104,6 +104,8 @@ class GraphView:
             and (value.op or effects.is_cheap_and_pure(node))
         ):
             value.identity = self._identify(node)
+        elif name in ("getitem", "select", "narrow"):
+            value.identity = self._identify(node), epoch  # the grad mode tells two equal slices apart
 
         self._current[node] = value
         self.values.append(value)

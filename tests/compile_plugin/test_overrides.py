@@ -176,6 +176,29 @@ def test_a_row_may_add_weighted_adapters_to_the_one_that_overrides(kind, no_grad
     assert_close(got, plain(**inputs, adapter_names=MIX).logits)
 
 
+@pytest.mark.parametrize("kind", ["saved", "tokens"])
+def test_a_hook_that_comes_later_runs(kind, no_grad):
+    plain = model_with(kind)
+    fast = lora_fused.prepare(copy.deepcopy(plain))
+    assert_same_logits(fast, plain, batch())
+    for head in (model.get_output_embeddings() for model in (fast, plain)):
+        inner = head.modules_to_save["a0"] if kind == "saved" else head.token_adapter
+        inner.register_forward_hook(lambda module, inputs, out: out * 2)
+    assert_same_logits(fast, plain, batch())
+
+
+@each_kind
+def test_a_single_token_with_no_axes(kind, no_grad):
+    plain, token = model_with(kind), batch()["input_ids"][0, 0]
+    fast = copy.deepcopy(plain)
+    embed = []
+    fast.get_base_model().model.register_forward_pre_hook(
+        lambda module, _: embed.append(module.embed_tokens(token))
+    )
+    lora_fused.prepare(fast)(**batch())
+    assert_close(embed, [plain.get_input_embeddings()(token)])
+
+
 def test_more_trainable_tokens_grow_the_bank(no_grad):
     plain = model_with("tokens")
     fast = lora_fused.prepare(plain, max_adapters=4)

@@ -61,6 +61,30 @@ def test_trained_adapters_give_eagers_logits(trained, no_grad):
         assert (want - plain)[:2].abs().amax((1, 2)).min() > 1  # the adapters did learn
 
 
+@pytest.mark.slow
+def test_thirty_steps_follow_eagers_loss_curve():
+    config = LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
+    fast, plain = twins(get_peft_model(load_base(30), config).train())
+    texts = [text for _, text in LESSONS.values()]
+    batch = AutoTokenizer.from_pretrained(NAME)(texts, padding=True, return_tensors="pt").to(DEVICE)
+    labels, curves = batch.input_ids.masked_fill(batch.attention_mask == 0, -100), []
+    with lora_fused.capture() as report:
+        for model in (fast, plain):
+            model.gradient_checkpointing_enable()
+            optimizer, losses = (
+                torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 2e-4),
+                [],
+            )
+            for _ in range(30):
+                losses.append(model(**batch, labels=labels, use_cache=False).loss)
+                losses[-1].backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            curves.append(torch.stack(losses).detach())
+    assert report.counts["lora"] == 210 and curves[1][-1] < curves[1][0] / 2
+    assert_close(*curves, 2e-3)
+
+
 def test_changing_mixes_generate_plain_pefts_tokens(trained):
     (fast, plain), texts = twins(trained[0]), set()
     with lora_fused.capture() as report:

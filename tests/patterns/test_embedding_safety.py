@@ -46,6 +46,10 @@ def elements_are_scattered(tokens, base, other):
     return base.masked_scatter(other > 0, other)
 
 
+def rows_are_truncated(tokens, base, other):
+    return torch.where(tokens[:, None] > 4, base[tokens], (other * 3).long()[tokens])
+
+
 def activations_are_picked(tokens, base, other):
     return torch.cat([base.tanh(), other.tanh()])[tokens]
 
@@ -55,7 +59,7 @@ def activations_are_picked(tokens, base, other):
     [
         plain_lookup, mask_varies_by_column, rows_are_added, masks_overlap, masks_of_other_tokens,
         columns_are_replaced, head_sums_over_the_replaced_axis, elements_are_scattered,
-        activations_are_picked,
+        activations_are_picked, rows_are_truncated,
     ],
 )  # fmt: skip
 def test_left_alone(look_alike):

@@ -219,3 +219,15 @@ def test_under_inductor():
         return [each(*args) for each in (scaled_by_frequency, index_copy, rows_restacked, placeholders)]
 
     assert_rewritten(compare(several, inputs, grad=True, options={"strict": True}), 4)
+
+
+@pytest.mark.parametrize("first_added", [VOCAB - 3, VOCAB], ids=["some", "none"])
+def test_a_count_that_data_decides(first_added):
+    def function(tokens, base, tables, ids):
+        added = tokens >= first_added
+        rows = F.embedding(tokens.masked_fill(added, 0), base)
+        rows[added] = F.embedding(tokens[added] - first_added, tables[0])
+        return rows
+
+    report = compare(function, inputs, fullgraph=True)
+    assert report.counts["embedding"] == 1 and "setitem" not in called(report, "after")

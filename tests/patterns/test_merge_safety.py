@@ -60,6 +60,10 @@ def value_depends_on_the_sum(va, sa, vb, sb):
     return va * (sa - s).exp()[..., None] + (vb + s[..., None]) * (sb - s).exp()[..., None], s
 
 
+def right_in_one_order_only(va, sa, vb, sb):
+    return torch.lerp(va, vb, torch.sigmoid((sb - sa).abs())[..., None])
+
+
 def gate(va, sa, vb, sb):
     return torch.lerp(va, vb, sa.sigmoid()[..., None])
 
@@ -90,7 +94,7 @@ def owners_differ(va, sa, vb, sb):
     [
         epsilon, clamped_total, value_depends_on_the_sum, rounded_weight, one_weight_twice, gate,
         bases_differ_between_the_states, weights_of_other_rows, attention_of_one_query, owners_differ,
-        attention_with_given_scores, softmax_over_another_axis,
+        attention_with_given_scores, softmax_over_another_axis, right_in_one_order_only,
     ],
 )  # fmt: skip
 def test_left_alone(look_alike):

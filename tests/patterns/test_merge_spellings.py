@@ -46,6 +46,16 @@ def log1p(va, sa, vb, sb):
     return torch.addcmul(va * (sa - s).exp()[..., None], vb, (sb - s).exp()[..., None]), s
 
 
+def larger_and_smaller(va, sa, vb, sb):
+    s = torch.max(sa, sb) + torch.log1p(torch.exp(torch.min(sb, sa) - torch.max(sa, sb)))
+    return va * (sa - s).exp()[..., None] + vb * (sb - s).exp()[..., None], s
+
+
+def absolute_difference(va, sa, vb, sb):
+    s = torch.maximum(sa, sb) + F.softplus(-(sb - sa).abs())
+    return va * (sa - s).exp()[..., None] + vb * (sb - s).exp()[..., None], s
+
+
 def sigmoid(va, sa, vb, sb):
     return va - torch.sigmoid(sb - sa)[..., None] * (va - vb), sa - F.logsigmoid(sa - sb)
 
@@ -134,6 +144,21 @@ def chain(v, s):
     return state
 
 
+def chain_that_indexes_twice(v, s):
+    out, total = v[0], s[0][..., None]
+    for i in range(1, STATES):
+        out = out - torch.sigmoid(s[i, ..., None] - total) * (out - v[i])
+        total = total - F.logsigmoid(total - s[i].unsqueeze(-1))
+    return out, total
+
+
+def accumulated(v, s):
+    out, total = torch.zeros_like(v[0]), s.logsumexp(0)
+    for i in range(STATES):
+        out += v[i] * (s[i] - total).exp()[..., None]
+    return out, total
+
+
 def tree(v, s):
     return sigmoid(*logaddexp(v[0], s[0], v[1], s[1]), *divide_last(v[2], s[2], v[3], s[3]))
 
@@ -187,11 +212,11 @@ def ragged_in_place(v, s):
 PAIRS = [
     divide_last, divide_first_in_base_two, logaddexp, log1p, sigmoid, reciprocal, lerp_without_the_sum,
     natural_sums_through_exp2, computed_states, heads_first, width_first_and_rows_flattened,
-    softmax_of_a_stack, stacked_by_hand, temporaries_in_place,
+    softmax_of_a_stack, stacked_by_hand, temporaries_in_place, larger_and_smaller, absolute_difference,
 ]  # fmt: skip
 MANY = [
     softmax, max_exp_sum, einsum, matmul_on_the_last_axis, written_out, chain, tree, stacked_triples,
-    online_triples, normalised_triples, ragged, ragged_in_place,
+    online_triples, normalised_triples, ragged, ragged_in_place, chain_that_indexes_twice, accumulated,
 ]  # fmt: skip
 
 

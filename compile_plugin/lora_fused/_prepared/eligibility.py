@@ -21,7 +21,10 @@ def why_unrouted(layer: Any) -> str | None:
     if peft_internals.has_trained_tokens(layer):
         return _why_not_tokens(layer)
     if peft_internals.is_plain_embedding(layer):
-        return _why_not_lookup(layer.get_base_layer()) or _why_not_lora(layer)
+        base = layer.get_base_layer()
+        if type(base).forward is not nn.Embedding.forward and not hasattr(base, "embed_scale"):
+            return f"a {type(base).__name__} may take something other than tokens"
+        return _why_not_lookup(base) or _why_not_lora(layer)
     if peft_internals.is_plain_linear(layer):
         return _why_not_linears(layer) or _why_not_lora(layer)
     return f"a {type(layer).__name__} layer has no bank"
@@ -145,6 +148,8 @@ def _why_not_tokens(wrapper: Any) -> str | None:
     original = wrapper.original_module
     if reason := _why_not_plain(original):
         return reason
+    if has_forward_hooks(wrapper.token_adapter):
+        return "its token adapter has hooks"
     if getattr(original, "bias", None) is not None and not peft_internals.tokens_keep_the_bias(wrapper):
         return "this release of PEFT drops the bias of a head with trainable tokens"
     for name, rows in peft_internals.token_rows(wrapper).items():

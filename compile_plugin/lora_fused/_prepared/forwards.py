@@ -28,7 +28,8 @@ def entries_in_a_row(x: Tensor, rows: int, routing: Routing) -> int:
 def _by_row(x: Tensor, routing: Routing) -> Tensor:
     """[rows, tokens] for tokens, and [rows, tokens, features] for activations."""
     rows = routing.slots[0].shape[0]
-    entries_in_a_row(x, rows, routing)
+    if rows != 1:
+        entries_in_a_row(x, rows, routing)
     return x.reshape(rows, -1, x.shape[-1]) if x.is_floating_point() else x.reshape(rows, -1)
 
 

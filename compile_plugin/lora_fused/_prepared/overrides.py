@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lora_fused_patterns.torch_internals import mark_static
+from lora_fused_patterns.torch_internals import has_forward_hooks, mark_static
 
 from . import peft_internals
 from .bank import Bank
@@ -41,8 +41,8 @@ class SavedCopies:
 
     def __init__(self, wrapper: Any, slot_of: Mapping[str, int], count: int, part: str = "") -> None:
         self._wrapper, self._state, self._slot_of, self._count = wrapper, wrapper._lora_fused, slot_of, count
-        self._part, copies = part, {None: wrapper.original_module, **wrapper.modules_to_save}
-        self._modules = {name: copy.get_submodule(part) for name, copy in copies.items()}
+        self._part, self._copies = part, {None: wrapper.original_module, **wrapper.modules_to_save}
+        self._modules = {name: copy.get_submodule(part) for name, copy in self._copies.items()}
         self._held = {name: _aliases(module) for name, module in self._modules.items()}
         owner_of = {slot: name for name, slot in slot_of.items() if name in self._modules}
         self._in_slots: list[tuple[str | None, list[Tensor]]] = [(None, self._held[None])]
@@ -70,9 +70,13 @@ class SavedCopies:
         return [peft_internals.applied_copy(self._wrapper)]
 
     def was_rebound(self, use: Use) -> bool:
+        """Or was given a hook, which we would skip."""
+        used = self._used(use)
+        if any(has_forward_hooks(copies[name]) for name in used for copies in (self._copies, self._modules)):
+            return True
         return self._wrapper.original_module.get_submodule(self._part) is not self._modules[None] or any(
             parameter is None or alias is None or parameter.data_ptr() != alias.data_ptr()
-            for name in self._used(use)
+            for name in used
             for parameter, alias in itertools.zip_longest(
                 peft_internals.own_parameters(self._modules[name]), self._held[name]
             )
@@ -133,6 +137,7 @@ class TrainedTokens:
         self._bank.fill(
             {slot_of[n]: p for n, p in self._rows.items() if n in slot_of}, (count, room, width), tied
         )
+        self._skipped = wrapper.token_adapter, wrapper.original_module
         self._frozen = None
         if (rows := self._bank.tensor) is None:
             return
@@ -149,7 +154,8 @@ class TrainedTokens:
         self._frozen = TokenRows(rows, *tables)
 
     def was_rebound(self, use: Use) -> bool:
-        return False  # the inventory watches all banks' parameters
+        """The inventory watches all banks' parameters, so only a hook can be new."""
+        return any(map(has_forward_hooks, self._skipped))
 
     def operands(self, use: Use, trains_banks: bool) -> TokenRows | None:
         """None if the call's slots do not tell what PEFT would use."""

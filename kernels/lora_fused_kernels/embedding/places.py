@@ -17,7 +17,11 @@ def _fill_places(
 ) -> tuple[Tensor, Tensor]:
     """`count` places from `start` on go, in turn, where the mask is true; and whether that count is wrong."""
     taken = mask.flatten().cumsum(0)
-    wrong = taken[-1] != count if uses_all else taken > count
+    wrong = taken > count
+    if uses_all:
+        # A count that data decides may turn out to be 1, and a single row goes everywhere.
+        rows = torch.zeros_like(taken[-1]) + count
+        taken, wrong = taken.minimum(rows), (taken[-1] != rows) & (rows != 1)
     return torch.where(mask, taken.view(mask.shape) + (start - 1), places), wrong
 
 

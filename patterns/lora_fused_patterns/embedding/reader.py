@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from lora_fused_kernels.library import FLOAT_DTYPES
 from lora_fused_kernels.routing import ERROR, WRAP
 
 from ..canonical import (
@@ -86,6 +87,8 @@ class RowReader:
         value = factor.value
         if op.adds or len(value.shape) != 2 or len(op.index.shape) != 1 or len(op.rows.shape) > 2:
             return None
+        if not {op.rows.dtype, value.dtype} <= set(FLOAT_DTYPES):
+            return None
         if not widens(op.rows.dtype, value.dtype) and value.dtype != self.dtype:
             return None
         index = self._input(factor, op.index)
@@ -130,7 +133,7 @@ class RowReader:
         value, op = factor.value, factor.value.op
         if isinstance(op, Reshape) and op.source.shape[-1:] == value.shape[-1:]:
             return Reshaped(self.read(factor.input(op.source, ())), value.shape[:-1])
-        if isinstance(op, Cast) and op.source.dtype.is_floating_point:
+        if isinstance(op, Cast) and op.source.dtype in FLOAT_DTYPES and value.dtype in FLOAT_DTYPES:
             is_harmless = widens(op.source.dtype, value.dtype) or value.dtype == self.dtype
             return self.read(factor.input(op.source, ())) if is_harmless else None
         if isinstance(op, Product):

@@ -28,6 +28,7 @@ from ..canonical import (
     Value,
     Zeros,
     is_view,
+    operands,
     widens,
 )
 from ..network import Axis, Factor, Labels, Network
@@ -38,6 +39,16 @@ from .roles import Role, Roles
 _MOST_STEPS = 1500
 _DEEPEST = 120
 _LOGARITHMS = {"log", "log2", "log1p", "logsigmoid", "logaddexp", "logaddexp2", "logsumexp", "log_softmax"}
+
+
+def name_of_contents(value: Value) -> Hashable:
+    """Equal for `s[i]`, however often and in whatever way it is written."""
+    op = value.op
+    return (
+        (name_of_contents(op.source), op.axis, op.position, value.epoch)
+        if isinstance(op, Select)
+        else value.identity
+    )
 
 
 class Sums(enum.Enum):
@@ -51,8 +62,13 @@ class Sums(enum.Enum):
 class Expansion:
     """Inside an exponent it opens what is linear and logarithms; elsewhere, what has an exponential in it."""
 
-    def __init__(self, roles: Roles, labels: Labels, root: Value, sums: Sums, own: Collection[Value]) -> None:
-        """`own` are results of an earlier merge that are opened all the same."""
+    def __init__(
+        self, roles: Roles, labels: Labels, root: Value, sums: Sums, own: Collection[Value], sign: int = 0
+    ) -> None:
+        """`own` are results of an earlier merge that are opened all the same.
+
+        With a `sign`, it is assumed of the first difference whose sign matters, as in `abs` or `minimum`.
+        """
         self.roles, self.labels, self.root, self.sums, self._own = roles, labels, root, sums, own
         self.net = Network(labels, root.epoch)
         self.algebra = Algebra(1e-15 if root.dtype == torch.float64 else 1e-7)
@@ -63,14 +79,16 @@ class Expansion:
         self.owners: Factor | None = None
         self.segments: Axis = ()
         self.pins: dict[int, int] = {}  # labels that stand for one entry of an axis
-        self.met_sum = self.met_entry = False
+        self.met_sum = self.met_entry = self.met_order = False
+        self._compared: Ratio | None = None
+        self._sign = sign
         self._pin_labels: dict[tuple[Size, int], Axis] = {}
         self._unknowns: dict[Hashable, Factor] = {}
         self._known: dict[Hashable, Ratio] = {}
         self._depth = 0
 
     def key(self, factor: Factor) -> Hashable:
-        return factor.value, tuple(map(self.labels.flat, factor.axes))
+        return name_of_contents(factor.value), tuple(map(self.labels.flat, factor.axes))
 
     def unknown(self, factor: Factor) -> Ratio:
         return self.algebra.single(
@@ -84,7 +102,7 @@ class Expansion:
         factor = (
             replace(factor, value=self.roles.writer(factor.value)) if self._is_own_write(factor) else factor
         )
-        key = self.key(factor), in_exponent
+        key = factor.value, self.key(factor), in_exponent
         if key not in self._known:
             if len(self._known) > _MOST_STEPS or self._depth > _DEEPEST:
                 raise NoProof
@@ -95,7 +113,7 @@ class Expansion:
                 self._depth -= 1
             self.opened += [factor] * (ratio is not None)
             self._known[key] = ratio = ratio or self.unknown(factor)
-            if in_exponent and factor.value.node is not None:
+            if in_exponent and (factor.value.node is not None or isinstance(factor.value.op, Select)):
                 self.exponents.append((factor, ratio))
         return self._known[key]
 
@@ -119,6 +137,11 @@ class Expansion:
             self.rounded_to.add(value.dtype)
         if source := self._same_numbers(factor, op):
             return self.expand(source, in_exponent)
+        if isinstance(op, Zeros):
+            return None if in_exponent else self.algebra.constant(0)
+        if isinstance(op, Function) and op.name in ("maximum", "minimum", "abs"):
+            self.met_order |= op.name != "maximum"  # a maximum alone must cancel
+            return self._by_order(factor, op) if self._sign and in_exponent else None
         if isinstance(op, Function | AlongAxis):
             is_linear = op.name == "offset"
             fits = (is_weighted and (op.name in _LOGARITHMS) == in_exponent) or (is_linear and in_exponent)
@@ -217,20 +240,29 @@ class Expansion:
         return self.algebra.sum(self.expand(factor.input(op.rows, (axis, *factor.axes[1:]))), self.varies)
 
     def _product(self, factor: Factor, op: Product, in_exponent: bool) -> Ratio | None:
-        operands, summed = self.net.operands(factor, op) or ([], [0, 0])
+        inputs, summed = self.net.operands(factor, op) or ([], [0, 0])
 
         def term(axis: Axis) -> Ratio:
             def renamed(own: Axis) -> Axis:
                 return tuple(new for label in own for new in (axis if label in summed else (label,)))
 
-            factors = (
-                self.expand(replace(f, axes=tuple(map(renamed, f.axes))), in_exponent) for f in operands
-            )
+            factors = (self.expand(replace(f, axes=tuple(map(renamed, f.axes))), in_exponent) for f in inputs)
             return self.algebra.scale(functools.reduce(self.algebra.multiply, factors), op.scale)
 
         if len(summed) != 1:
             return None if summed else term(())
         return self._sum(self.labels.size(summed), factor.axes, term)
+
+    def _by_order(self, factor: Factor, op: Function) -> Ratio | None:
+        algebra = self.algebra
+        x, *others = (self.expand(factor.broadcast_input(each), True) for each in operands(op))
+        y = others[0] if others else algebra.scale(x, -1)
+        difference = algebra.add(x, y, -1) if others else x
+        self._compared = self._compared or difference
+        for sign in (1, -1):
+            if algebra.are_equal(algebra.scale(difference, sign), self._compared):
+                return x if (sign == self._sign) == (op.name != "minimum") else y
+        return None
 
     def _along(self, factor: Factor, op: AlongAxis) -> Ratio | None:
         algebra, axes = self.algebra, factor.axes

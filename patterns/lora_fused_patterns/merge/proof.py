@@ -14,7 +14,7 @@ from ..canonical import Value, is_view
 from ..network import Axis, Factor
 from ..sizes import memory_order, quotient
 from .algebra import EXP, LOG, ONE, SUM, UNKNOWN, Monomial, NoProof, Polynomial, Ratio
-from .expansion import Expansion
+from .expansion import Expansion, name_of_contents
 from .roles import Role
 
 _MOST_GUESSES = 16
@@ -237,14 +237,18 @@ class Prover:
         return replace(found, sums=sums, inner=self._inner_of(sums))
 
     def _nearby(self, guess: Found, settled: list[tuple[Factor, float]]) -> Iterator[Factor]:
-        """What is computed from the first maximum and has a number for each row, in each layout."""
-        roles, start = self.expansion.roles, guess.states[0].maximum.value
-        waiting, seen = deque([start]), {start, self.root.value}
+        """What is computed from the maxima and has a number for each row, in each layout."""
+        roles, names = self.expansion.roles, {name_of_contents(state.maximum.value) for state in guess.states}
+        starts = [state.maximum.value for state in guess.states]
+        # The sum may be computed from another slice of the same entries.
+        slices = (user for start in starts for source in start.inputs[:1] for user in source.users)
+        starts += [user for user in slices if name_of_contents(user) in names]
+        waiting, seen = deque(dict.fromkeys(starts)), {*starts, self.root.value}
         while waiting and len(seen) < 64 + 16 * len(guess.states):
             value = waiting.popleft()
             if (
                 roles.of(value) is Role.WEIGHTED
-                and value is not start
+                and value not in starts
                 and value.node
                 and not is_view(value.op)
             ):

@@ -1,7 +1,7 @@
 """The `merge` rule: prove each merge, join chains of them, and find the place for the call."""
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from lora_fused_kernels.library import FLOAT_DTYPES, uses_triton
@@ -94,21 +94,44 @@ def _read(
     for sums in Sums:
         if (sums is Sums.OVER_STATES and not met_sum) or (sums is Sums.UNROLLED and not met_entry):
             continue
-        # A reshape may split a label half way, and then one unknown has had two names.
-        for _ in range(2):
-            expansion, splits = Expansion(roles, labels, root, sums, own), labels.splits
-            try:
-                found = Prover(expansion, top).find()
-            except NoProof:
-                found = None
-            if found or splits == labels.splits:
-                break
+        expansion, found = _prove(functools.partial(Expansion, roles, labels, root, sums, own), top)
+        if found is None and expansion.met_order:
+            found = _in_both_orders(functools.partial(Expansion, roles, labels, root, sums, own), top)
         met_sum, met_entry = met_sum or expansion.met_sum, met_entry or expansion.met_entry
         if found and _is_of_states(found):
             best = found
             if not (expansion.states and isinstance(found.states[0].value.value.op, Concat)):
                 break  # or else try it without the stacking copy
     return best
+
+
+def _prove(start: Callable[[], Expansion], top: Factor) -> tuple[Expansion, Found | None]:
+    expansion = start()
+    splits = expansion.labels.splits
+    try:
+        found = Prover(expansion, top).find()
+    except NoProof:
+        found = None
+    # A reshape may split a label half way, and then one unknown has had two names.
+    return (expansion, found) if found or splits == expansion.labels.splits else _prove(start, top)
+
+
+def _in_both_orders(start: Callable[[int], Expansion], top: Factor) -> Found | None:
+    """As in max(a, b) + log1p(exp(-|a - b|)): the same merge, whichever of two maxima is the larger."""
+    first, second = (_prove(functools.partial(start, sign), top)[1] for sign in (1, -1))
+    if not first or not second or not first.is_plain or not second.is_plain or first.expansion.states:
+        return None
+    key = first.expansion.key
+    states, others = (
+        {(key(state.value), key(state.maximum)) for state in each.states} for each in (first, second)
+    )
+    if (states, first.rate) != (others, second.rate):
+        return None
+    agreed = {(key(factor), multiple) for factor, multiple in second.sums}
+    return replace(
+        first,
+        sums=[(factor, multiple) for factor, multiple in first.sums if (key(factor), multiple) in agreed],
+    )
 
 
 def _is_of_states(found: Found) -> bool:
@@ -120,6 +143,7 @@ def _is_of_states(found: Found) -> bool:
     by_state = (factor for state in found.states for factor in state if factor)
     return (
         all(expansion.roles.of(state.maximum.value) is not Role.SCORES for state in found.states)
+        and len({expansion.key(state.value) for state in found.states}) == len(found.states)
         and not any(carried(factor) & features for factor in narrow)
         and all(carried(state.value) >= whole for state in found.states)
         and all(carried(factor) - expansion.pins.keys() <= whole for factor in by_state)

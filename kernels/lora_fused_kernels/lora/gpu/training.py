@@ -19,12 +19,15 @@ class Plan(NamedTuple):
     waves: int  # programs for each processor
 
 
+# From sweeps on an H200.
 PLANS = {
     "shrink": Plan(64, 128, 4, 4, 2),
     "shrink_backward": Plan(64, 128, 4, 3, 2),
     "expand": Plan(64, 128, 4, 2, 8),
-    "expand_backward": Plan(64, 256, 4, 3, 2),
+    "expand_backward": Plan(64, 256, 4, 4, 1),
 }
+# The masks take the registers that wider tiles would need.
+WITH_DROPOUT = {"shrink": Plan(64, 64, 4, 4, 4), "shrink_backward": Plan(32, 64, 4, 3, 8)}
 
 
 class _Launch:
@@ -38,8 +41,13 @@ class _Launch:
         block_r: int,
         dtype: torch.dtype,
         out_dtype: torch.dtype,
+        drops: bool = False,
     ) -> None:
-        (self.tokens, width), card, plan = wide.shape, hardware(wide.device), PLANS[name]
+        (self.tokens, width), card, plan = (
+            wide.shape,
+            hardware(wide.device),
+            (WITH_DROPOUT if drops else PLANS)[name],
+        )
         self._kernel, self._device = getattr(kernels, f"lora_fused_train_{name}"), wide.device
         self.slots = None if slots is None else slots.contiguous()
         self.rows = 1 if slots is None else len(slots)
@@ -103,7 +111,7 @@ def shrink(
     x: Tensor, a: Sequence[Tensor], slots: Tensor | None, seed: Tensor | None, rates: Sequence[float],
     dtype: torch.dtype, out_dtype: torch.dtype, block_r: int,
 ) -> Tensor:  # fmt: skip
-    work = _Launch("shrink", x, slots, block_r, dtype, out_dtype)
+    work = _Launch("shrink", x, slots, block_r, dtype, out_dtype, seed is not None)
     tiles = work.rows * ceil_div(work.row_length, work.block_t)
     splits = max(1, min(work.programs // tiles, work.column_tiles))
     parts = x.new_empty((splits, len(a), work.tokens, block_r), dtype=torch.float32)
@@ -117,7 +125,7 @@ def shrink_backward(
 ) -> Tensor | None:  # fmt: skip
     """It fills `x_grad`, and returns the As' gradients, transposed: [(slots,) siblings, width, rank]."""
     block_r = low_grad.shape[-1]
-    work = _Launch("shrink_backward", x, slots, block_r, _for_lows(dtype), out_dtype)
+    work = _Launch("shrink_backward", x, slots, block_r, _for_lows(dtype), out_dtype, seed is not None)
     length, spans = work.spans()
     parts = low_grad.new_empty((spans, len(a), x.shape[1], block_r)) if trains else None
     inputs = _shrink_inputs(work, x, a, seed, rates)
