@@ -12,6 +12,7 @@ from torch import fx
 
 import lora_fused_kernels
 import lora_fused_patterns
+from lora_fused_kernels.xla import setup
 from lora_fused_patterns import torch_internals
 from lora_fused_patterns.torch_internals import Compiled
 
@@ -32,6 +33,8 @@ def source_hash() -> str:
 def lower(graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Compiled:
     on_xla = any(isinstance(value, torch.Tensor) and value.device.type == "xla" for value in inputs)
     compiler = options.lower or ("openxla" if on_xla else "inductor")
+    if compiler == "openxla":
+        setup.require(with_jax=False)
     parts = (part for part in graph.modules() if isinstance(part, fx.GraphModule))
     ours = [node for part in parts for node in part.graph.nodes if str(node.target).startswith("lora_fused.")]
     # A graph without our ops shares Inductor's own cache entries.

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from .xla import setup
+
 LIBRARY = torch.library.Library("lora_fused", "DEF")
 FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -19,13 +21,27 @@ TRAINING = "triton, with a fused backward"
 GROUPED = "grouped matmuls"
 PLAIN = "plain PyTorch"
 SHARDED = "on each rank's shards"
+JAX = "jax"
 DECOMPOSED = "decomposed"
 
 
-def define_opaque(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """An op that compilers call as it is. `custom_op` would add a Python layer to each call."""
+def call_on_xla(function: str, args: Any, *backward: Any) -> Any:
+    """torch_xla and jax are first imported here."""
+    setup.require()
+    from .xla import bridge
+
+    return bridge.call(function, args, *backward)
+
+
+def define_opaque(schema: str, run: Callable[..., Any], fake: Callable[..., Any], xla: str = "") -> Any:
+    """An op that compilers call as it is. `custom_op` would add a Python layer to each call.
+
+    `xla` names a JAX function of the same arguments, as "module:function".
+    """
     name = LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides,))
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    if xla:
+        LIBRARY.impl(name, lambda *args: call_on_xla(xla, args), "XLA")
     torch.library.register_fake(f"lora_fused::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.lora_fused, name).default
 
@@ -53,6 +69,11 @@ def uses_triton(device: torch.device, *dtypes: torch.dtype) -> bool:
     if device.type != "cuda" or torch.float64 in dtypes:
         return False
     return _triton_installed() and _has_matrix_units(device)
+
+
+def implementation_on(device: torch.device, otherwise: str, *dtypes: torch.dtype) -> str:
+    """How an op runs that has a kernel for every accelerator."""
+    return JAX if device.type == "xla" else TRITON if uses_triton(device, *dtypes) else otherwise
 
 
 def is_dtensor(value: object) -> bool:

@@ -15,11 +15,16 @@ IGNORE = "ignore"  # a mask: whatever is out of range selects nothing
 TILE_TOKENS = 32
 
 
+def lowest_index(count: int, negative: str) -> int | None:
+    """None if no index is an error."""
+    return {WRAP: -count, ERROR: 0, MINUS_ONE: -1, IGNORE: None}[negative]
+
+
 def _route(
     ids: Tensor, keep: Tensor | None, count: int, negative: str, what: str = "adapter index"
 ) -> Tensor:
     """int32 slots in [-1, count), with -1 where `keep` is false. An error calls an index `what`."""
-    lowest = {WRAP: -count, ERROR: 0, MINUS_ONE: -1, IGNORE: None}[negative]
+    lowest = lowest_index(count, negative)
     if uses_triton(ids.device):
         from .gpu import routing
 
@@ -50,8 +55,11 @@ route = define_opaque(
     'route(Tensor ids, Tensor? keep, SymInt count, str negative, str what="adapter index") -> Tensor',
     _route,
     _one_for_each_row,
+    "xla.routing:route",
 )
-group_rows = define_opaque("group_rows(Tensor slots) -> Tensor", _group_rows, _one_for_each_row)
+group_rows = define_opaque(
+    "group_rows(Tensor slots) -> Tensor", _group_rows, _one_for_each_row, "xla.routing:group_rows"
+)
 
 
 def worth_grouping(rows: object, row_length: object) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import operator
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -70,6 +71,18 @@ def owns_memory(tensor: torch.Tensor) -> bool:
     """As `is_plain_tensor`, for a real one."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return is_plain and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def stamp_of(tensor: torch.Tensor) -> int:
+    """Its address. An XLA tensor has none, but a number that is new after every write."""
+    if tensor.is_xla:
+        return sys.modules["torch_xla"]._XLAC._xla_get_tensor_id(tensor)
+    return tensor.data_ptr()
+
+
+def compute_on_xla(tensors: list[torch.Tensor]) -> None:
+    """Start what these lazy tensors wait for as one program, and leave all others as they are."""
+    sys.modules["torch_xla"]._XLAC._xla_sync_multi(tensors, devices=[], wait=False, sync_xla_data=True)
 
 
 def is_sole_user(tensor: torch.Tensor) -> bool:

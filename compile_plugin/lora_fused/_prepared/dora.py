@@ -1,15 +1,15 @@
 """DoRA's row norms, ||W + scale * B A||, made outside the graph and only when the weights have changed."""
 
-import operator
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdRef
 
 from lora_fused_kernels.library import without_autocast
-from lora_fused_patterns.torch_internals import mark_static, versions_of
+from lora_fused_patterns.torch_internals import mark_static, stamp_of, versions_of
 
 from . import peft_internals
 from .state import bookkeeping
@@ -85,8 +85,8 @@ class Norms:
 def _listed(layers: list[Any], name: str, slot: int) -> _Adapter:
     parts = ((layer.get_base_layer().weight, *peft_internals.lora_parts(layer, name)[:2]) for layer in layers)
     weights = [weight for own in parts for weight in own]
-    tables = tuple((layer._lora_fused.norms.data_ptr(), layer.scaling[name]) for layer in layers)
-    addresses = tuple(map(operator.methodcaller("data_ptr"), weights))
+    tables = tuple((WeakIdRef(layer._lora_fused.norms), layer.scaling[name]) for layer in layers)
+    addresses = tuple(map(stamp_of, weights))
     return _Adapter(
         layers,
         slot,

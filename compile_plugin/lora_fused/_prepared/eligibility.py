@@ -41,7 +41,7 @@ def _is_whole(weight: Tensor) -> bool:
         owns_memory(weight)
         and weight.dim() <= 2
         and weight.numel() > 0
-        and weight.device.type in ("cpu", "cuda")
+        and weight.device.type in ("cpu", "cuda", "xla")
     )
 
 

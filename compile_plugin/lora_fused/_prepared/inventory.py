@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora_fused_patterns.torch_internals import owns_memory
+from lora_fused_patterns.torch_internals import owns_memory, stamp_of
 
 from . import layers, peft_internals
 from .bank import Bank
@@ -19,6 +19,7 @@ from .dora import Norms
 from .eligibility import why_too_many, why_unrouted
 from .overrides import SavedCopies, SavedHead, TrainedTokens, Use
 from .routing import Switchboard
+from .stacked_bank import StackedBank
 from .state import LayerState, bookkeeping
 from .subclassing import state_of
 
@@ -29,6 +30,7 @@ class Adapter:
 
     holders: list[tuple[dict[str, Any], str]] = field(default_factory=list)  # where each is kept, and its key
     addresses: list[int] | None = None
+    on_xla: bool = False  # its banks are copies there, so a write to any weight must be seen
     dropouts: list[nn.Module] = field(default_factory=list)
     copies: list[tuple[Tensor, Tensor]] = field(default_factory=list)
 
@@ -37,13 +39,13 @@ class Adapter:
 
     def current_addresses(self, first: int = 0) -> list[int] | None:
         try:
-            return [holder[key].data_ptr() for holder, key in self.holders[first:]]
+            return [stamp_of(holder[key]) for holder, key in self.holders[first:]]
         except (KeyError, RuntimeError):  # parametrised, or wrapped by torch.func
             return None
 
     def was_rebound(self, thoroughly: bool) -> bool:
         """Reading every address costs a fifth of a decode step. The last tells of a loop over them all."""
-        first = 0 if thoroughly else -1
+        first = 0 if thoroughly or self.on_xla else -1
         return self.addresses is None or self.addresses[first:] != self.current_addresses(first)
 
     def drops_out(self) -> bool:
@@ -176,7 +178,8 @@ class Inventory:
         for wrapper in wrappers:
             state = wrapper._lora_fused
             if wrapper in trained:
-                state.banks["rows"] = banks.setdefault(id(trained[wrapper]), state.banks["rows"])
+                own = state.bank("rows", wrapper.original_module.weight.device)
+                state.banks["rows"] = banks.setdefault(id(trained[wrapper]), own)
                 state.override = TrainedTokens(wrapper, self.slot_of, (self.count, self.tokens), tied)
             else:
                 kind = (
@@ -225,6 +228,7 @@ class Inventory:
             for name in peft_internals.adapters_of(layer):
                 adapter = found[name]
                 adapter.holders += peft_internals.holders(layer, name)
+                adapter.on_xla |= any(isinstance(b, StackedBank) for b in layer._lora_fused.banks.values())
                 if peft_internals.is_plain_linear(layer) and name in layer.lora_A:
                     adapter.dropouts += [layer.lora_dropout[name]] * hasattr(layer.lora_dropout[name], "p")
         self.adapters = dict(sorted(found.items()))

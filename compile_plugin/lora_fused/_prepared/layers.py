@@ -200,8 +200,10 @@ def fill_banks(layer: Any, slot_of: Mapping[str, int], count: int, rank: int, ti
     parts = {
         slot_of[name]: peft_internals.lora_parts(layer, name) for name in peft_internals.lora_names(layer)
     }
+    held = [own[0] for own in parts.values()] + [bank.tensor for bank in state.banks.values()]
+    device = next((each.device for each in held if each is not None), torch.device("cpu"))
     for i, (role, shape) in enumerate(shapes.items()):
-        state.banks[role].fill(
+        state.bank(role, device).fill(
             {slot: own[i] for slot, own in parts.items() if own[i] is not None}, shape, tied
         )
     a, b, bias, magnitudes = (state.banks[role].tensor for role in shapes)

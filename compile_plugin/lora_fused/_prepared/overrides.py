@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lora_fused_patterns.torch_internals import has_forward_hooks, mark_static
+from lora_fused_patterns.torch_internals import has_forward_hooks, mark_static, stamp_of
 
 from . import peft_internals
 from .bank import Bank
@@ -75,7 +75,7 @@ class SavedCopies:
         if any(has_forward_hooks(copies[name]) for name in used for copies in (self._copies, self._modules)):
             return True
         return self._wrapper.original_module.get_submodule(self._part) is not self._modules[None] or any(
-            parameter is None or alias is None or parameter.data_ptr() != alias.data_ptr()
+            parameter is None or alias is None or stamp_of(parameter) != stamp_of(alias)
             for name in used
             for parameter, alias in itertools.zip_longest(
                 peft_internals.own_parameters(self._modules[name]), self._held[name]

@@ -1,7 +1,6 @@
 """What we keep on each adapted layer of a prepared model."""
 
 import contextlib
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ from lora_fused_patterns.torch_internals import mark_static
 
 from .bank import Bank
 from .routing import AnyOperands, Operands, Switchboard
+from .stacked_bank import StackedBank
 
 
 @contextlib.contextmanager
@@ -26,13 +26,21 @@ class LayerState:
 
     def __init__(self, board: Switchboard) -> None:
         self.board = board
-        self.banks: dict[str, Bank] = defaultdict(Bank)
+        self.banks: dict[str, Bank] = {}
         self.usual: Operands | None = None  # None: PEFT's forward runs
         self.operands: AnyOperands | None = None
         self.override: Any = None  # gives a saved module or trainable tokens their operands, call by call
         self.norms: Tensor | None = None  # DoRA's
         self._tables: dict[str, tuple[list[Any], Tensor]] = {}
         self._frozen: set[str] = set()
+
+    def bank(self, role: str, device: torch.device) -> Bank:
+        kind = StackedBank if device.type == "xla" else Bank
+        if type(held := self.banks.get(role)) is not kind:
+            if held is not None:
+                held.release()
+            self.banks[role] = kind()
+        return self.banks[role]
 
     def table(self, name: str, values: list[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
         """An entry for each slot. It is updated in place, since a CUDA graph holds its address."""

@@ -26,6 +26,7 @@ sum_rows = define_opaque(
     "sum_rows(Tensor grad, Tensor keys, Tensor? divisors, SymInt count, ScalarType dtype) -> Tensor",
     _sum_rows,
     lambda grad, keys, divisors, count, dtype: grad.new_empty((count, grad.shape[1]), dtype=dtype),
+    "embedding.xla:sum_rows",
 )
 
 

@@ -10,8 +10,16 @@ from torch import Tensor
 from ..library import LIBRARY, define_composite, define_opaque, uses_triton, without_autocast
 from ..lora.reference import for_each_token
 from ..routing import group_rows, worth_grouping
+from ..xla.ops import define_in_jax
 from . import reference
 from .gradient import last_writers
+
+_patch_columns = define_in_jax(
+    "xla_patch_columns",
+    "Tensor base, Tensor x, Tensor? bias, Tensor rows, Tensor replaced",
+    "embedding.xla:patch_columns",
+    lambda base, *args: [base.new_empty(base.shape)],
+)
 
 
 def _patched_linear(
@@ -21,8 +29,10 @@ def _patched_linear(
 
     `replaced` is in range. Unless it is known to be `distinct`, the last entry for a row counts.
     """
-    replaced = replaced.long()
     with without_autocast(x.device):
+        if x.device.type == "xla":
+            return _patch_columns(F.linear(x, weight, bias), x, bias, rows, replaced)[0]
+        replaced = replaced.long()
         columns = F.linear(x, rows, None if bias is None else bias[replaced])
         if not distinct:
             last = last_writers(replaced, weight.shape[0])
@@ -63,6 +73,7 @@ routed_linear = define_opaque(
     "routed_linear(Tensor x, Tensor[] weights, Tensor[] biases, Tensor slots, ScalarType dtype) -> Tensor",
     _routed_linear,
     lambda x, weights, biases, slots, dtype: x.new_empty((x.shape[0], weights[0].shape[0]), dtype=dtype),
+    "embedding.xla:routed_linear",
 )
 
 

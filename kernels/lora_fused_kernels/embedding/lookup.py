@@ -61,7 +61,9 @@ def _lookup(
 
 def _fake_lookup(tables: Sequence[Tensor], patches: int, places: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
     rows = places.new_empty((places.shape[0], tables[0].shape[-1]), dtype=args[-1])
-    return rows, places.new_empty(places.shape, dtype=torch.int64)
+    return rows, places.new_empty(
+        places.shape, dtype=torch.int32 if places.device.type == "xla" else torch.int64
+    )
 
 
 lookup = define_opaque(
@@ -69,6 +71,7 @@ lookup = define_opaque(
     "ScalarType dtype) -> (Tensor, Tensor)",
     _lookup,
     _fake_lookup,
+    "embedding.xla:lookup",
 )
 
 

@@ -55,11 +55,13 @@ gather_matmul = define_opaque(
     "SymInt offset, SymInt width, ScalarType dtype, ScalarType out_dtype) -> Tensor",
     _gather_matmul,
     lambda x, *args: x.new_empty((x.shape[0], args[-3]), dtype=args[-1]),
+    "lora.xla.products:gather_matmul",
 )
 bank_gradient = define_opaque(
     "bank_gradient(Tensor grad, Tensor x, Tensor slots, SymInt count, ScalarType dtype) -> Tensor",
     _bank_gradient,
     lambda grad, x, slots, count, dtype: x.new_empty((count, grad.shape[1], x.shape[1]), dtype=dtype),
+    "lora.xla.products:bank_gradient",
 )
 
 

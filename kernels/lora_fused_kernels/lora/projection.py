@@ -8,6 +8,7 @@ from torch import Tensor
 from ..library import (
     DECOMPOSED,
     GROUPED,
+    JAX,
     SHARDED,
     TRAINING,
     TRITON,
@@ -17,6 +18,7 @@ from ..library import (
     uses_triton,
     without_autocast,
 )
+from ..xla.ops import define_in_jax
 from . import cpu, reference, training
 from .gather_matmul import gather_matmul
 from .problem import MAX_FUSED_RANK, Projection
@@ -34,6 +36,8 @@ def implementation(p: Projection, needs_grad: bool) -> str:
         from . import sharding
 
         return SHARDED if sharding.has_rule(p) else DECOMPOSED
+    if p.x.device.type == "xla":
+        return DECOMPOSED if any(p.dropouts) else JAX  # torch_xla draws the masks
     on_triton = uses_triton(p.x.device, p.x.dtype, p.a[0].dtype, p.b[0].dtype, p.adapter_dtype, p.out_dtype)
     # A reentrant checkpoint's first pass needs no gradient, but must drop what its second does.
     if needs_grad or any(p.dropouts):
@@ -61,6 +65,19 @@ project_kernel = define_opaque(
 )
 
 
+def _new_deltas(x: Tensor, a: Any, b: Any, *args: Any) -> list[Tensor]:
+    return [x.new_empty((x.shape[0], own.shape[-2]), dtype=torch.float32) for own in b[:: args[-2]]]
+
+
+_deltas_in_jax = define_in_jax(
+    "xla_deltas",
+    "Tensor x, Tensor[] a, Tensor[] b, float[] scales, Tensor?[] gates, Tensor?[] b_biases, Tensor? slots, "
+    "int per_sibling, ScalarType dtype",
+    "lora.xla.projection:deltas",
+    _new_deltas,
+)
+
+
 def _project(*args: Any) -> list[Tensor]:
     p = Projection(*args)
     operands = (p.x, *p.weights, *p.biases, *p.addends, *p.a, *p.b, *p.gates, *p.b_biases)
@@ -73,6 +90,12 @@ def _project(*args: Any) -> list[Tensor]:
     if how == TRAINING:
         with without_autocast(p.x.device):
             return training.project(p)
+    if how == JAX:
+        with without_autocast(p.x.device):
+            deltas = _deltas_in_jax(
+                p.x, p.a, p.b, p.scales, p.gates, p.b_biases, p.slots, p.per_sibling, p.adapter_dtype
+            )
+            return reference.add_to_bases(p, deltas)
     if how != DECOMPOSED:
         outs: list[Tensor] = project_kernel(*p)
         return outs

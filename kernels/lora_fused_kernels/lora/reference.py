@@ -39,6 +39,10 @@ def _total(p: Projection, terms: list[Tensor]) -> Tensor:
     return sum(others, first).squeeze(0).to(p.out_dtype).contiguous()
 
 
+def add_to_bases(p: Projection, deltas: Sequence[Tensor]) -> list[Tensor]:
+    return [_total(p, [*_start(p, sibling), delta]) for sibling, delta in enumerate(deltas)]
+
+
 def project(p: Projection, gather_matmul: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
     """Differentiable. `gather_matmul(x, bank)` applies a bank by `p.slots`."""
     tokens, dtype = p.x.shape[0], p.adapter_dtype

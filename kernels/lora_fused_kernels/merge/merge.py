@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..library import (
     DECOMPOSED,
+    JAX,
     LIBRARY,
     TRITON,
     define_composite,
@@ -15,6 +16,7 @@ from ..library import (
     uses_triton,
     without_autocast,
 )
+from ..xla.ops import define_in_jax
 from . import reference
 from .problem import Merge
 
@@ -32,6 +34,8 @@ def has_kernel(m: Merge, needs_grad: bool) -> bool:
 
 def implementation(m: Merge, needs_grad: bool) -> str:
     """Inductor already merges two states at memory speed, and can fuse them with their neighbours."""
+    if m.values[0].device.type == "xla":
+        return JAX
     return TRITON if len(m.values) != 2 and has_kernel(m, needs_grad) else DECOMPOSED
 
 
@@ -113,7 +117,15 @@ def _backward(ctx: Any, grad_v: Tensor, grad_s: Tensor) -> tuple[Any, ...]:
 torch.library.register_autograd(merge_kernel, _backward, setup_context=_save, lib=LIBRARY)
 
 
+_merge_in_jax = define_in_jax(
+    "xla_merge", _ARGUMENTS, "merge.xla:merge", lambda *args: Merge(*args).new_outputs()
+)
+
+
 def run(m: Merge, on_kernel: bool) -> tuple[Tensor, Tensor]:
+    if m.values[0].device.type == "xla":
+        v, s = _merge_in_jax(*m)
+        return v, s
     return merge_kernel(*m) if on_kernel else _in_plain_pytorch(m)
 
 
@@ -142,7 +154,12 @@ def _merge_in_place(
         launches.merge(m, v, s, mask)
         torch.autograd.graph.increment_version([v, s])
         return
-    for old, new in zip((v, s), _in_plain_pytorch(m), strict=True):
+    overwrite(m, mask)
+
+
+def overwrite(m: Merge, mask: Tensor | None) -> None:
+    """Merge into the first state, by way of a new one."""
+    for old, new in zip((m.values[0], m.maxima[0]), run(m, on_kernel=False), strict=True):
         old.copy_(new if mask is None else torch.where(mask.view(-1, *[1] * (old.dim() - 1)), new, old))
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..arguments import check_shape, check_tensor
 from ..library import FLOAT_DTYPES, INDEX_DTYPES
-from .merge import merge_alone, merge_in_place, wants_grad
+from .merge import merge_alone, merge_in_place, overwrite, wants_grad
 from .problem import Merge
 
 
@@ -34,9 +34,13 @@ def merge_state_in_place(
     for name, tensor in (("v", v), ("s", s)):
         if any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
             raise ValueError(f"{name}: it is expanded, so several of its elements are one; clone it first")
-    if wants_grad(Merge([v, v_other], [s, s_other], 1, v.dtype)):
+    m = Merge([v, v_other], [s, s_other], _rate(base), v.dtype)
+    if wants_grad(m):
         raise RuntimeError("merge_state_in_place has no gradient; use merge_state, or torch.no_grad()")
-    merge_in_place(v, s, v_other, s_other, mask, _rate(base))
+    if v.device.type == "xla":  # its tensors are values, which no op of ours can write to
+        overwrite(m, mask)
+    else:
+        merge_in_place(v, s, v_other, s_other, mask, m.rate)
 
 
 def merge_states(v: Tensor, s: Tensor, *, base: float = 2) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from lora_fused_kernels.library import GROUPED, TRITON, uses_triton
+from lora_fused_kernels.library import GROUPED, implementation_on
 from lora_fused_kernels.lora.gather_matmul import gather_matmul
 from lora_fused_kernels.lora.problem import MAX_FUSED_RANK
 
@@ -108,7 +108,7 @@ def _emit(site: _Site, builder: Builder) -> list[Emitted]:
         out_dtype = root.dtype if i == len(launches) - 1 else torch.promote_types(root.dtype, dtype)
         out = builder.call(gather_matmul, low, bank, slots, None, out, 1.0, 0, width, dtype, out_dtype)
     node = builder.rearrange(frame.labels, out, (frame.tokens, frame.features), site.axes)
-    implementation = TRITON if uses_triton(emitter.device, root.dtype, terms[0].dtype) else GROUPED
+    implementation = implementation_on(emitter.device, GROUPED, root.dtype, terms[0].dtype)
     detail = f"an embedding with {len(terms)} adapter{'s' * (len(terms) > 1)}"
     return [Emitted(node, "lookup, gather_matmul", implementation, detail)]
 

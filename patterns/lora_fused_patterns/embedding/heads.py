@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from lora_fused_kernels.embedding.heads import patched_linear
-from lora_fused_kernels.library import DECOMPOSED
+from lora_fused_kernels.library import DECOMPOSED, JAX
 from lora_fused_kernels.routing import route
 
 from ..builder import Builder
@@ -101,6 +101,5 @@ def _emit(head: _Head, builder: Builder) -> list[Emitted]:
         distinct,
     )
     node = builder.rearrange(labels, out, (frame.tokens, frame.features), head.axes)
-    return [
-        Emitted(node, "patched_linear", DECOMPOSED, "a head with replaced rows, and no copy of its table")
-    ]
+    how = JAX if device.type == "xla" else DECOMPOSED
+    return [Emitted(node, "patched_linear", how, "a head with replaced rows, and no copy of its table")]

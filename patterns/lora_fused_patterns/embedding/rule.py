@@ -3,7 +3,7 @@
 import functools
 
 from lora_fused_kernels.embedding.lookup import MAX_TABLES
-from lora_fused_kernels.library import FLOAT_DTYPES, PLAIN, TRITON, uses_triton
+from lora_fused_kernels.library import FLOAT_DTYPES, PLAIN, implementation_on
 
 from ..builder import Builder
 from ..canonical import (
@@ -24,6 +24,7 @@ from ..canonical import (
     Where,
     widens,
 )
+from ..devices import why_no_kernel
 from ..indexing import why_embedding_is_special
 from ..network import Factor, Labels
 from ..region import Region, obstacle, unreadable_input
@@ -87,9 +88,7 @@ def _could_be_root(value: Value) -> bool:
 
 def _unsupported(region: Region) -> str | None:
     device = region.roots[0].example.device
-    if device.type != "cpu" and not uses_triton(device):
-        return f"there is no kernel for this {device.type} device"
-    if reason := unreadable_input(region):
+    if reason := why_no_kernel(region) or unreadable_input(region):
         return reason
     values = (factor.value for factor in region.inputs if not isinstance(factor.value.op, Integers))
     if any(value.shape and value.example.device != device for value in values):
@@ -153,4 +152,4 @@ def _is_at_hand(table: Table) -> bool:
 
 def _emit(labels: Labels, root: Value, rows: Rows, detail: str, builder: Builder) -> list[Emitted]:
     node = LookupBuilder(builder, labels, root, root.dtype).build(rows)
-    return [Emitted(node, "lookup", TRITON if uses_triton(root.example.device) else PLAIN, detail)]
+    return [Emitted(node, "lookup", implementation_on(root.example.device, PLAIN), detail)]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from lora_fused_kernels.library import DECOMPOSED, GROUPED, TRITON, uses_triton
+from lora_fused_kernels.library import DECOMPOSED, GROUPED, implementation_on
 from lora_fused_kernels.lora import projection
 from lora_fused_kernels.lora.gather_matmul import gather_matmul
 from lora_fused_kernels.lora.problem import Projection
@@ -111,8 +111,8 @@ def emit_gather_matmul(site: Site, builder: Builder) -> list[Emitted]:
         term.dtype,
         frame.root.dtype,
     )
-    on_triton = uses_triton(operands.device, term.dtype, example(bank).dtype, frame.root.dtype)
-    implementation = TRITON if on_triton else GROUPED
+    dtypes = term.dtype, example(bank).dtype, frame.root.dtype
+    implementation = implementation_on(operands.device, GROUPED, *dtypes)
     return [Emitted(operands.result(out), "gather_matmul", implementation, "a lone shrink or expand")]
 
 

@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Hashable
 
-from lora_fused_kernels.library import FLOAT_DTYPES, uses_triton
+from lora_fused_kernels.library import FLOAT_DTYPES
 from lora_fused_kernels.lora.problem import MAX_SIBLINGS
 
 from ..canonical import Add, Cast, Product, Scatter, Value, Where, is_view, widens
+from ..devices import why_no_kernel
 from ..region import Region, obstacle, unreadable_input
 from ..rule import Findings, Match, OnFailure
 from ..view import GraphView
@@ -73,8 +74,8 @@ def _unsupported(site: Site) -> str | None:
         and (site.addend.value.dtype not in FLOAT_DTYPES or site.addend.value.example.device != device)
     ):
         return "it is added to a tensor of another kind"
-    if device.type != "cpu" and not uses_triton(device, root.dtype, *(term.dtype for term in site.terms)):
-        return f"there is no kernel for {root.dtype} on this {device.type} device"
+    if reason := why_no_kernel(site.region(), root.dtype, *(term.dtype for term in site.terms)):
+        return reason
     for term in site.terms:
         count = labels.size(term.selector.slots) if term.selector else 1
         if isinstance(count, int) and count > _MOST_SLOTS:

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from lora_fused_kernels.library import FLOAT_DTYPES, uses_triton
+from lora_fused_kernels.library import FLOAT_DTYPES
 from lora_fused_kernels.merge.problem import MAX_SEPARATE_STATES
 
 from ..canonical import Add, Cast, Concat, Function, Product, Scatter, Value, is_view, widens
+from ..devices import why_no_kernel
 from ..network import Factor, Labels
 from ..region import Region, obstacle, unreadable_input
 from ..rule import Findings, Match, OnFailure
@@ -197,8 +198,8 @@ def _inputs(found: Found) -> tuple[Factor, ...]:
 def _unsupported(view: GraphView, found: Found) -> str | None:
     root, expansion = found.root.value, found.expansion
     device, count = root.example.device, expansion.labels.size(expansion.states)
-    if device.type != "cpu" and not uses_triton(device):
-        return f"there is no kernel for this {device.type} device"
+    if reason := why_no_kernel(Region((root,), tuple(found.inner), _inputs(found))):
+        return reason
     if not expansion.owners and isinstance(count, int) and count > _MOST_STACKED:
         return f"it has {count} states to a row, and a merge at most {_MOST_STACKED}"
     if len(found.states) > MAX_SEPARATE_STATES:

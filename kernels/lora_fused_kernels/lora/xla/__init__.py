@@ -1,0 +1,1 @@
+"""The LoRA ops as pure JAX functions."""

@@ -1,0 +1,1 @@
+"""What every family needs on an XLA device. Only `bridge` and `routing` import jax."""
