@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+XLA := $(CURDIR)/.venv-xla
+# Without the last two, start-up looks for a TPU and asks a cloud's metadata server.
+ON_XLA := LD_LIBRARY_PATH="$(XLA)/lib" PJRT_DEVICE=CPU JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 "$(XLA)/bin/python"
 
-.PHONY: demo test test-slow lint bench peers
+.PHONY: demo test test-slow test-xla lint bench bench-xla peers
 
 demo: $(INSTALLED)
 	$(BIN)/lora-fused demo
@@ -13,6 +16,9 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -n 2 -m slow
 
+test-xla: .venv-xla/installed
+	$(ON_XLA) -m pytest -n 2 --dist worksteal tests/xla $(ARGS)
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -20,6 +26,9 @@ lint: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks
+
+bench-xla: .venv-xla/installed
+	$(ON_XLA) -m benchmarks xla
 
 # Only the kernel files: installing these packages would replace torch.
 peers: $(INSTALLED)
@@ -33,4 +42,14 @@ peers: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+# torch_xla needs an older torch. conda-forge's CPU build of it is a quarter of the size of PyPI's.
+.venv-xla/installed: pyproject.toml constraints-xla.txt
+	rm -rf .venv-xla
+	if command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix "$(XLA)" --override-channels --channel conda-forge \
+			python=3.11 pip "pytorch=2.9.1=cpu_generic*"; \
+	else $(PYTHON) -m venv .venv-xla; fi
+	.venv-xla/bin/pip install --quiet --constraint constraints-xla.txt --editable ".[xla,bench]" pytest pytest-xdist
 	touch $@

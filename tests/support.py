@@ -59,7 +59,7 @@ def matmuls_left(report):
     return sum(bool(re.fullmatch(pattern, name)) for name in called(report, "after"))
 
 
-def _outcome(function, inputs, grad):
+def outcome(function, inputs, grad):
     """The outputs and their strides, then the inputs as the call left them, or their gradients."""
     inputs = [t.clone().requires_grad_(grad and t.is_floating_point()) for t in inputs]
     outputs = tree_leaves(function(*inputs))
@@ -76,7 +76,7 @@ def compare(function, make_inputs, grad=False, tolerance=1e-4, options=QUICK, **
     with lora_fused.capture() as report:
         for _ in range(2):
             inputs = make_inputs()
-            (got, got_strides), (want, strides) = (_outcome(f, inputs, grad) for f in (fast, function))
+            (got, got_strides), (want, strides) = (outcome(f, inputs, grad) for f in (fast, function))
             assert_close(got, want, tolerance)
             assert got_strides == strides
     return report

@@ -1,0 +1,54 @@
+"""The same pass, then `openxla`. `make test-xla ARGS="-m slow"` runs the remaining spellings."""
+
+import pytest
+import torch
+
+import lora_fused
+from support import assert_close, compare, outcome
+from tests.patterns import test_embedding_spellings as embedding
+from tests.patterns import test_lora_spellings as lora
+from tests.patterns import test_merge_spellings as merge
+from xla_support import STRICT, no_fallback, to_cpu, to_xla
+
+SPELLINGS = {
+    **{f"lora-{name}": (own[0], lora.draw) for name, own in lora.SPELLINGS.items()},
+    **{f"embedding-{own.__name__}": (own, embedding.inputs) for own in embedding.SPELLINGS},
+    **{f"merge-{own.__name__}": (own, merge.pair) for own in merge.PAIRS},
+    **{f"merge-{own.__name__}": (own, merge.inputs) for own in merge.MANY},
+}
+SAMPLE = [
+    "lora-siblings", "lora-masked_loop", "lora-lone_expand", "embedding-placeholders", "embedding-tied_head",
+    "merge-chain", "merge-ragged",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    "name", [*SAMPLE, *(pytest.param(n, marks=pytest.mark.slow) for n in SPELLINGS if n not in SAMPLE)]
+)
+def test_spelling(name):
+    function, draw = SPELLINGS[name]
+    fast = torch.compile(function, backend="lora_fused", options=STRICT)
+    with lora_fused.capture() as report:
+        for _ in range(2):
+            inputs = draw()
+            with no_fallback():
+                got = to_cpu(outcome(fast, to_xla(inputs), grad=True)[0])
+            assert_close(got, outcome(function, inputs, grad=True)[0], 2e-3 if "dtypes" in name else 1e-4)
+    assert report.counts[name.split("-")[0]]
+    assert "jax" in {rewrite.implementation for rewrite in report.rewrites}
+
+
+def test_float64_is_declined():
+    inputs = [each.double() for each in merge.inputs()]
+    with lora_fused.capture() as report:
+        got = to_cpu(torch.compile(merge.softmax, backend="lora_fused")(*to_xla(inputs)))
+    assert_close(got, merge.softmax(*inputs))
+    assert not report.rewrites and "float64" in report.declined[0].reason
+
+
+@pytest.mark.parametrize("name", ["lora-siblings", "embedding-tied_head", "merge-chain"])
+def test_the_cpu_backend_on_this_older_torch(name):
+    assert torch.__version__.startswith("2.9")
+    lower = "inductor" if name == "lora-siblings" else "aot_eager"
+    report = compare(*SPELLINGS[name], grad=lower != "inductor", options={**STRICT, "lower": lower})
+    assert report.counts[name.split("-")[0]]
