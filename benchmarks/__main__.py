@@ -1,6 +1,8 @@
 """Time lora-fused beside the base model, Inductor and other libraries' kernels."""
 
 import argparse
+import importlib.util
+import os
 import platform
 import sys
 from importlib import metadata
@@ -10,7 +12,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from . import embedding, generate, layer, merge, model, peers, results, train
+from . import embedding, generate, layer, merge, model, peers, results, train, xla
 from .workers import measure
 
 SECTIONS = {
@@ -29,15 +31,22 @@ SECTIONS = {
     "dora": lambda tuned: model.jobs(model.DORA, tuned),
     "cpu": lambda tuned: model.jobs(model.CPU, tuned=False),
     "cpu-prepared": lambda tuned: model.jobs(model.PREPARED_CPU, tuned=False),
+    "xla": lambda tuned: xla.jobs(),
 }
 ON_CPU = {"cpu", "cpu-prepared"}
+ON_GPU = SECTIONS.keys() - ON_CPU - {"xla"}
 PEERS = {"vllm": {"layer", "sweep", "merge"}, "flashinfer": {"merge"}, "flag_gems": {"embedding"}}
 
 
-def _machine(on_gpu: bool) -> dict[str, str]:
-    machine = {"device": torch.cuda.get_device_name() if on_gpu else f"{platform.machine()} CPU, one thread"}
-    packages = ("torch", "triton", "peft", "transformers") if on_gpu else ("torch", "peft", "transformers")
-    return machine | {package: metadata.version(package) for package in packages}
+def _machine(sections: set[str]) -> dict[str, str]:
+    if sections & ON_GPU:
+        device, packages = torch.cuda.get_device_name(), ("triton", "peft", "transformers")
+    elif "xla" in sections:
+        kind = os.environ.get("PJRT_DEVICE", "default")
+        device, packages = f"XLA's {kind} device, {os.cpu_count()} host cores", ("torch_xla", "jax")
+    else:
+        device, packages = f"{platform.machine()} CPU, one thread", ("peft", "transformers")
+    return {"device": device} | {package: metadata.version(package) for package in ("torch", *packages)}
 
 
 def main() -> None:
@@ -59,16 +68,18 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     has_gpu = torch.cuda.is_available()
-    sections = arguments.sections or [name for name in SECTIONS if (name not in ON_CPU) == has_gpu]
+    sections = arguments.sections or [name for name in SECTIONS if name in (ON_GPU if has_gpu else ON_CPU)]
     for section in sections:
         if section not in SECTIONS:
             parser.error(f"unknown section {section!r}: expected any of {', '.join(SECTIONS)}")
-        if section not in ON_CPU and not has_gpu:
+        if section in ON_GPU and not has_gpu:
             parser.error(f"section {section!r} needs a GPU")
+        if section == "xla" and importlib.util.find_spec("torch_xla") is None:
+            parser.error("section 'xla' needs torch_xla; `make bench-xla` installs it and runs the section")
 
     console, machine = (
         Console(width=None if sys.stdout.isatty() else 170, markup=False),
-        _machine(not ON_CPU.issuperset(sections)),
+        _machine(set(sections)),
     )
     measurements, notes, failed = [], [], False
     for package, users in PEERS.items():

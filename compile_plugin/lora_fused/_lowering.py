@@ -16,6 +16,7 @@ from lora_fused_kernels.xla import setup
 from lora_fused_patterns import torch_internals
 from lora_fused_patterns.torch_internals import Compiled
 
+from . import _openxla
 from ._kernel_builds import building_kernels
 from ._options import Options
 
@@ -33,13 +34,15 @@ def source_hash() -> str:
 def lower(graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Compiled:
     on_xla = any(isinstance(value, torch.Tensor) and value.device.type == "xla" for value in inputs)
     compiler = options.lower or ("openxla" if on_xla else "inductor")
-    if compiler == "openxla":
-        setup.require(with_jax=False)
     parts = (part for part in graph.modules() if isinstance(part, fx.GraphModule))
     ours = [node for part in parts for node in part.graph.nodes if str(node.target).startswith("lora_fused.")]
+    if compiler == "openxla":
+        setup.require(with_jax=bool(ours))
     # A graph without our ops shares Inductor's own cache entries.
     tag = torch_internals.cache_tag(source_hash()) if ours else contextlib.nullcontext()
     with tag, building_kernels(ours):
         if compiler == "inductor":
             return torch_internals.run_inductor(graph, inputs, options.inductor)
+        if compiler == "openxla":
+            return _openxla.lower(graph, inputs)
         return torch_internals.run_backend(compiler, graph, inputs)

@@ -3,7 +3,6 @@
 import torch
 
 from lora_fused_kernels.library import uses_triton
-from lora_fused_kernels.xla import setup
 
 from .region import Region
 
@@ -16,7 +15,7 @@ def why_no_kernel(region: Region, *dtypes: torch.dtype) -> str | None:
         values = (*region.values(), *(factor.value for factor in region.inputs))
         if any(value.dtype == torch.float64 and value.shape for value in values):
             return "XLA devices have no float64 kernels"
-        return setup.problem()
+        return None
     if device.type == "cpu" or uses_triton(device, *dtypes):
         return None
     return f"there is no kernel for {f'{root.dtype} on ' * bool(dtypes)}this {device.type} device"

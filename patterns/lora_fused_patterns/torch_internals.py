@@ -85,6 +85,15 @@ def compute_on_xla(tensors: list[torch.Tensor]) -> None:
     sys.modules["torch_xla"]._XLAC._xla_sync_multi(tensors, devices=[], wait=False, sync_xla_data=True)
 
 
+def xla_memory_of(tensors: list[torch.Tensor]) -> list[int]:
+    """A number for each one's device memory. What they wait for is computed first."""
+    if not tensors:
+        return []
+    compute_on_xla(tensors)
+    sys.modules["torch_xla"]._XLAC._xla_wait_device_ops([])
+    return sys.modules["torch_xla"]._XLAC._get_tensors_handle(tensors)
+
+
 def is_sole_user(tensor: torch.Tensor) -> bool:
     """Whether no other tensor looks at its memory. The storage's Python object is the other holder."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
@@ -153,6 +162,20 @@ def run_inductor(graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str
 
 def run_backend(name: str, graph: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
     return torch._dynamo.lookup_backend(name)(graph, list(inputs))
+
+
+def run_openxla(
+    graph: fx.GraphModule, inputs: Sequence[Any], around: Callable[[fx.GraphModule, Any], Compiled]
+) -> Compiled:
+    """As `run_backend`, with `around(part, compile_it)` in charge of the forward and the backward graph."""
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._dynamo.backends.torchxla import xla_backend_helper
+
+    def compile_part(part: fx.GraphModule, fakes: Any) -> Compiled:
+        return make_boxed_func(around(part, lambda: xla_backend_helper(part, fakes)))
+
+    return aot_autograd(fw_compiler=compile_part)(graph, list(inputs))
 
 
 def reset_cuda_graphs() -> None:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import lora_fused
+import support
 from support import assert_close, compare, outcome
 from tests.patterns import test_embedding_spellings as embedding
 from tests.patterns import test_lora_spellings as lora
@@ -25,17 +26,27 @@ SAMPLE = [
 @pytest.mark.parametrize(
     "name", [*SAMPLE, *(pytest.param(n, marks=pytest.mark.slow) for n in SPELLINGS if n not in SAMPLE)]
 )
-def test_spelling(name):
+def test_spelling(name, monkeypatch):
     function, draw = SPELLINGS[name]
     fast = torch.compile(function, backend="lora_fused", options=STRICT)
     with lora_fused.capture() as report:
         for _ in range(2):
             inputs = draw()
-            with no_fallback():
+            with no_fallback(), monkeypatch.context() as patch:
+                for module in (support, embedding, lora, merge):  # some spellings make their own indices
+                    patch.setattr(module, "DEVICE", "xla", raising=False)
                 got = to_cpu(outcome(fast, to_xla(inputs), grad=True)[0])
             assert_close(got, outcome(function, inputs, grad=True)[0], 2e-3 if "dtypes" in name else 1e-4)
     assert report.counts[name.split("-")[0]]
     assert "jax" in {rewrite.implementation for rewrite in report.rewrites}
+
+
+def test_inputs_that_start_as_clones_are_told_apart_later():
+    fast = torch.compile(merge.sigmoid, backend="lora_fused", options=STRICT)
+    inputs = merge.pair()
+    va, sa, vb, sb = to_xla(inputs)
+    fast(va, sa, va.clone(), sa.clone())
+    assert_close(to_cpu(fast(va, sa, vb, sb)), merge.sigmoid(*inputs))
 
 
 def test_float64_is_declined():

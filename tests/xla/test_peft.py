@@ -45,12 +45,13 @@ def test_a_stock_model_runs_and_trains():
     with lora_fused.capture() as report:
         with torch.no_grad():
             assert_same_logits(fast, plain, adapter_names=MIX)
+        assert_same_logits(fast, plain)
         fast(**to_xla(batch := prompt())).logits.sin().sum().backward()
     plain(**batch).logits.sin().sum().backward()
     assert_close(to_cpu(gradients(there)), gradients(plain), 1e-3)
     assert report.counts["lora"] == 6 and {each.implementation for each in report.rewrites} == {"jax"}
-    with torch.no_grad(), steady():
-        assert_same_logits(fast, plain, adapter_names=MIX)
+    with steady():
+        assert_same_logits(fast, plain)
 
 
 @torch.no_grad()

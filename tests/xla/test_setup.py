@@ -7,8 +7,8 @@ from support import run_python
 SOFTMAX_MERGE = """
 import sys, torch, lora_fused
 def merge(v, s):
-    return (v * s.softmax(0)[..., None]).sum(0)
-v, s = torch.randn(3, 4, 5), torch.randn(3, 4)
+    return (v * s.softmax(1)[..., None]).sum(1)
+v, s = torch.randn(2, 3, 4, 5), torch.randn(2, 3, 4)
 """
 
 
@@ -32,7 +32,7 @@ def test_a_mismatched_jax_names_the_cure(tmp_path):
 import torch_xla
 for call in (lora_fused.ops.merge_states, torch.compile(merge, backend="lora_fused")):
     try:
-        call(v[None].to("xla"), s[None].to("xla"))
+        call(v.to("xla"), s.to("xla"))
     except Exception as error:
         print(error)
 """,

@@ -37,6 +37,7 @@ class SavedCopies:
     """A copy is as large as the table, so it stays where it is and a free slot costs no memory.
 
     The graph takes a tensor for each slot. A slot without a copy gets the original, and never reads it.
+    On XLA each input needs memory of its own, so there the graph takes only the copies.
     """
 
     def __init__(self, wrapper: Any, slot_of: Mapping[str, int], count: int, part: str = "") -> None:
@@ -48,7 +49,8 @@ class SavedCopies:
         self._in_slots: list[tuple[str | None, list[Tensor]]] = [(None, self._held[None])]
         for slot in range(count):
             name = owner_of.get(slot)
-            self._in_slots.append((name, self._held[name] if name else _aliases(self._modules[None])))
+            if name or not self._held[None][0].is_xla:
+                self._in_slots.append((name, self._held[name] if name else _aliases(self._modules[None])))
         self._frozen = self._listed(self._in_slots, "entries")
         self._alone = {name: _saved([held], None) for name, held in self._held.items()}
 

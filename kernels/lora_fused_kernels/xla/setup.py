@@ -47,7 +47,7 @@ def _jax_fault() -> str | None:
 
 
 @functools.cache
-def problem(with_jax: bool = True) -> str | None:
+def _problem(with_jax: bool) -> str | None:
     """What is missing or mismatched, and the cure."""
     try:
         fault = _torch_xla_fault() or (_jax_fault() if with_jax else None)
@@ -57,5 +57,5 @@ def problem(with_jax: bool = True) -> str | None:
 
 
 def require(with_jax: bool = True) -> None:
-    if found := problem(with_jax):
+    if found := _problem(with_jax):
         raise ImportError(f"lora_fused on XLA: {found}")
