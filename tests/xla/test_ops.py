@@ -101,7 +101,8 @@ def test_half_precision_is_no_worse_than_eager(adapter_dtype):
 
 def test_an_index_out_of_range_gives_nan_in_its_row_alone():
     bad = ints(0, 3, -2, 2**32, 1, -(2**32), 2)
-    rows = [ops.bgmv(*to_xla((*routed(), bad))), ops.embedding(*to_xla((randn(3, 4), bad)))]
+    rows = [ops.bgmv(*to_xla((randn(7, width), randn(3, 4, width), bad))) for width in (2, 6)]
+    rows.append(ops.embedding(*to_xla((randn(3, 4), bad))))
     for each in to_cpu(rows):
         assert each.isnan().tolist() == [[not 0 <= index < 3] * 4 for index in bad]
 

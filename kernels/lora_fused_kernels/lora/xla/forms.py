@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ...xla.routing import for_each_token, pick
+from ...xla.routing import for_each_token
 from .tiles import Tiles
 
 
@@ -46,25 +46,27 @@ def _spread(narrow: Array, own: Array) -> Array:
     return jnp.where(own[:, :, None], narrow[:, None], 0)
 
 
-# A product with those zeros would carry a NaN to every adapter's rows. So the other operand's NaNs and
-# infinities are taken out, and the entries that they belong to are set to NaN afterwards.
+# A product with those zeros would carry a NaN in the other operand to every adapter's rows.
 def _one_hot_product(x: Array, bank: Array, slots: Array) -> Array:
     count, outputs, inputs = bank.shape
     own = _one_hot(slots, len(x), count)
     if outputs <= inputs:
         return jnp.where(own[:, :, None], _contract("ti,loi->tlo", x, bank), 0).sum(1)
-    finite = jnp.isfinite(bank)
-    out = _contract("tli,loi->to", _spread(x, own), jnp.where(finite, bank, 0))
-    return jnp.where(pick(~finite.all(2), for_each_token(slots, len(x))), jnp.nan, out)
+    return jax.lax.cond(
+        jnp.isfinite(bank.sum(dtype=jnp.float32)),
+        lambda: _contract("tli,loi->to", _spread(x, own), bank),
+        lambda: _grouped_product(x, bank, slots),
+    )
 
 
 def _one_hot_gradient(grad: Array, x: Array, slots: Array, count: int) -> Array:
     if grad.shape[1] > x.shape[1]:
         return _one_hot_gradient(x, grad, slots, count).mT
-    own, finite = _one_hot(slots, len(x), count), jnp.isfinite(x)
-    out = _contract("tlo,ti->loi", _spread(grad, own), jnp.where(finite, x, 0))
-    spoilt = _contract("tl,ti->li", own.astype(x.dtype), (~finite).astype(x.dtype)) > 0
-    return jnp.where(spoilt[:, None], jnp.nan, out)
+    return jax.lax.cond(
+        jnp.isfinite(x.sum(dtype=jnp.float32)),
+        lambda: _contract("tlo,ti->loi", _spread(grad, _one_hot(slots, len(x), count)), x),
+        lambda: _grouped_gradient(grad, x, slots, count),
+    )
 
 
 def _tiles(slots: Array, tokens: int, count: int) -> Tiles:

@@ -12,7 +12,7 @@ from ...xla.setup import wants_pallas
 from .forms import GATHER, GROUPED, ONE_HOT, Form
 
 # A one-hot product multiplies by every adapter, which is cheap while their ranks add up to no more than this.
-_MOST_RANKS_FOR_ONE_HOT = 256
+_MOST_RANKS_FOR_ONE_HOT = 128
 # Rows this long repay a copy of their matrix, and need no sorting.
 _LONG_ROW = 16
 
@@ -30,11 +30,14 @@ def choose(tokens: int, rows: int, count: int, outputs: int, inputs: int) -> For
 
 
 def _product(x: Array, bank: Array, slots: Array) -> Array:
+    count, outputs, inputs = bank.shape
+    is_stray = for_each_token(slots, len(x))[:, None] >= count
     if not x.size or not bank.size:
-        out = jnp.zeros((len(x), bank.shape[1]), jnp.float32)
-    else:
-        out = choose(len(x), len(slots), *bank.shape).product(x, bank, slots)
-    return jnp.where(for_each_token(slots, len(x))[:, None] >= len(bank), jnp.nan, out)
+        return jnp.where(is_stray, jnp.nan, jnp.zeros((len(x), outputs), jnp.float32))
+    product = choose(len(x), len(slots), *bank.shape).product
+    if outputs > inputs:  # the NaN goes in on the narrow side, which saves a pass over the wide one
+        return product(jnp.where(is_stray, jnp.nan, x), bank, jnp.minimum(slots, count - 1))
+    return jnp.where(is_stray, jnp.nan, product(x, bank, slots))
 
 
 def bank_gradient(grad: Array, x: Array, slots: Array, count: int, dtype: Any) -> Array:
