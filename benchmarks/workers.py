@@ -27,9 +27,14 @@ class Variant:
     name: str
     sample: Callable[[], dict[str, float]]
     facts: dict[str, float] = field(default_factory=dict)
+    turns: int = 1  # samples in a round; many short ones even out a busy host
 
 
 Job = functools.partial[list[Variant]]
+
+
+def _medians(samples: Sequence[dict[str, float]]) -> dict[str, float]:
+    return {key: statistics.median(sample[key] for sample in samples) for key in samples[0]}
 
 
 def _serve(job: Job, parent: Connection) -> None:
@@ -41,7 +46,8 @@ def _serve(job: Job, parent: Connection) -> None:
             torch.cuda.empty_cache()
             parent.send([Measurement(v.workload, v.name, v.facts) for v in variants])
             while parent.recv():
-                parent.send([variant.sample() for variant in variants])
+                turns = [[variant.sample() for variant in variants] for _ in range(variants[0].turns)]
+                parent.send([_medians(own) for own in zip(*turns, strict=True)])
         except Exception:
             parent.send(RuntimeError(traceback.format_exc()))
 
@@ -106,6 +112,6 @@ def measure(jobs: Sequence[Job], progress: Progress, patience: float) -> tuple[l
     measurements = []
     for worker in filter(ready.__contains__, processes):
         for measurement, own in zip(ready[worker], zip(*samples[worker], strict=True), strict=True):
-            measurement.figures.update({key: statistics.median(s[key] for s in own) for key in own[0]})
+            measurement.figures.update(_medians(own))
             measurements.append(measurement)
     return measurements, errors

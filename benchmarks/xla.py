@@ -14,7 +14,7 @@ from .results import OURS
 from .workers import Job, Variant
 
 TOKENS, WIDTH, RANK = 256, 1024, 16
-STEPS = 40
+STEPS, TURNS = 5, 12
 
 
 def gathered(x: Tensor, a: Tensor, b: Tensor, ids: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ def _compare(adapters: int) -> list[Variant]:
                 raise AssertionError(f"{name}: {fell_back} ran outside XLA")
             return {"ms": median}
 
-        return Variant(f"XLA, {adapters} adapters", name, sample, {"error": error})
+        return Variant(f"XLA, {adapters} adapters", name, sample, {"error": error}, TURNS)
 
     return [
         variant(OURS, gathered, "lora_fused"),

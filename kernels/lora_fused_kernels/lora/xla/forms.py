@@ -52,9 +52,11 @@ def _one_hot_product(x: Array, bank: Array, slots: Array) -> Array:
     own = _one_hot(slots, len(x), count)
     if outputs <= inputs:
         return jnp.where(own[:, :, None], _contract("ti,loi->tlo", x, bank), 0).sum(1)
+    # Laid out before the branch, where XLA fuses it with the steps that made x.
+    spread, stacked = _spread(x, own).reshape(len(x), -1), bank.mT.reshape(-1, outputs)
     return jax.lax.cond(
         jnp.isfinite(bank.sum(dtype=jnp.float32)),
-        lambda: _contract("tli,loi->to", _spread(x, own), bank),
+        lambda: _contract("ti,io->to", spread, stacked),
         lambda: _grouped_product(x, bank, slots),
     )
 
