@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 import lora_fused
-from lora_fused._demo import relative_error, sharing_weights
+from lora_fused._cli.stand_ins import sharing_weights
+from lora_fused._cli.timing import relative_error
 
 from .model import EAGER
 from .results import BASE, OURS

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lora_fused._demo import relative_error
+from lora_fused._cli.timing import relative_error
 
 from . import peers
 from .results import BASE, INDUCTOR, OURS, TUNED_INDUCTOR

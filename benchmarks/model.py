@@ -10,7 +10,8 @@ import torch
 from transformers import StaticCache
 
 import lora_fused
-from lora_fused._demo import relative_error, sharing_weights
+from lora_fused._cli.stand_ins import sharing_weights
+from lora_fused._cli.timing import relative_error
 
 from .results import BASE, EAGER, INDUCTOR, NO_TOKENS, OURS, TUNED_INDUCTOR
 from .timing import Step, device_ms, wall_ms

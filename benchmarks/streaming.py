@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lora_fused._demo import relative_error
+from lora_fused._cli.timing import relative_error
 
 from .results import COPY, EAGER, INDUCTOR, OURS, TUNED_INDUCTOR
 from .timing import captured, replay_ms

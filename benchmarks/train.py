@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 import lora_fused
-from lora_fused._demo import relative_error
+from lora_fused._cli.timing import relative_error
 
 from .results import BASE, INDUCTOR, OURS
 from .timing import wall_ms

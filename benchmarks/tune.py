@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from triton.runtime.errors import OutOfResources
 
-from lora_fused._demo import relative_error
+from lora_fused._cli.timing import relative_error
 from lora_fused_kernels.gpu.hardware import Tiles, block_for, hardware
 from lora_fused_kernels.lora.gpu.projection import project
 from lora_fused_kernels.lora.gpu.tuning import Plan, plan_projection

@@ -9,7 +9,7 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from lora_fused._demo import add_random_adapters, sharing_weights
+from lora_fused._cli.stand_ins import add_random_adapters, sharing_weights
 
 SHAPES = {
     "cuda": {  # a quarter of Llama-3-8B

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import lora_fused
-from lora_fused._demo import add_random_adapters
+from lora_fused._cli.stand_ins import add_random_adapters
 from support import DEVICE, QUICK, assert_close, randint
 
 MIX = ["a0", "a2", "__base__", "a1", "a0"]

@@ -2,7 +2,7 @@
 
 from . import ops
 from ._api import compile, prepare, unprepare
-from ._explain import explain
-from ._report import Report, capture
+from ._inspection.explain import explain
+from ._inspection.report import Report, capture
 
 __all__ = ["Report", "capture", "compile", "explain", "ops", "prepare", "unprepare"]

@@ -1,6 +1,5 @@
 """The callable behind `backend="lora_fused"`."""
 
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,33 +9,23 @@ from lora_fused_patterns import torch_internals
 from lora_fused_patterns.driver import Outcome, rewrite
 from lora_fused_patterns.torch_internals import Compiled
 
-from . import _report
 from ._diagnosis import Diagnosis
+from ._inspection.recording import Recording
 from ._lowering import lower
 from ._options import Options, parse_options
 from ._recompiles import MixWatch
 
-_log = logging.getLogger("lora_fused")
 _diagnosis = Diagnosis()
 
 
 def rewrite_and_lower(
     graph: fx.GraphModule, options: Options, finish: Callable[[], Compiled]
 ) -> tuple[Compiled, Outcome]:
-    reports = _report.open_reports()
-    before = _report.snapshot(graph) if reports else None
-    outcome = rewrite(graph, options.disable, options.strict)
+    recording = Recording(graph, options.verify)
+    outcome = rewrite(graph, options.disable, options.strict, with_excerpts=recording.is_wanted)
     unseen = [] if "lora" in options.disable else _diagnosis.explain(graph, outcome)
-    after = _report.snapshot(graph) if reports else None
-    compiled = finish()
-    # Only now: lowering may make Dynamo start the trace again, and this graph is then never used.
-    _log.info("%d places rewritten, %d declined", len(outcome.rewrites), len(outcome.declined))
-    if before is not None and after is not None:
-        for report in reports:
-            report.rewrites += outcome.rewrites
-            report.declined += [*outcome.declined, *(each for each in unseen if each not in report.declined)]
-            report.graphs.append(_report.Graph(before, after))
-    return compiled, outcome
+    recording.rewritten(outcome)
+    return recording.lowered(finish(), outcome, unseen), outcome
 
 
 class _Backend:

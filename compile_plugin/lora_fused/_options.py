@@ -10,7 +10,7 @@ from lora_fused_patterns import torch_internals
 from lora_fused_patterns.driver import FAMILIES
 
 LOWERINGS = ("inductor", "openxla", "aot_eager")
-_OWN_KEYS = ("lower", "mode", "disable", "strict")
+_OWN_KEYS = ("lower", "mode", "disable", "strict", "verify")
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Options:
     lower: str | None
     disable: frozenset[str]
     strict: bool
+    verify: bool
     inductor: dict[str, Any]
 
 
@@ -35,7 +36,8 @@ def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Option
     for family in disable:
         _check_choice("option 'disable'", family, FAMILIES)
     _check_type("strict", strict, bool)
-    return Options(lower, frozenset(disable), strict, {**modes[mode], **_inductor_options(given)})
+    _check_type("verify", verify := given.pop("verify", False), bool)
+    return Options(lower, frozenset(disable), strict, verify, {**modes[mode], **_inductor_options(given)})
 
 
 def _inductor_options(given: Mapping[str, Any]) -> dict[str, Any]:

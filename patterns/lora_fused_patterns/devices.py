@@ -4,18 +4,20 @@ import torch
 
 from lora_fused_kernels.library import uses_triton
 
+from . import reasons
+from .reasons import Reason
 from .region import Region
 
 
-def why_no_kernel(region: Region, *dtypes: torch.dtype) -> str | None:
+def why_no_kernel(region: Region, *dtypes: torch.dtype) -> Reason | None:
     """`dtypes` are those for which a GPU has no fallback."""
     root = region.roots[0]
     device = root.example.device
     if device.type == "xla":
         values = (*region.values(), *(factor.value for factor in region.inputs))
         if any(value.dtype == torch.float64 and value.shape for value in values):
-            return "XLA devices have no float64 kernels"
+            return reasons.FLOAT64_ON_XLA
         return None
     if device.type == "cpu" or uses_triton(device, *dtypes):
         return None
-    return f"there is no kernel for {f'{root.dtype} on ' * bool(dtypes)}this {device.type} device"
+    return reasons.no_kernel(device, root.dtype if dtypes else None)

@@ -7,12 +7,14 @@ from typing import Any
 
 from torch import fx
 
-from . import effects
+from . import effects, reasons
 from .builder import Builder
 from .canonical import Value
 from .embedding.rule import find_embeddings
+from .excerpts import Cutter, Excerpt
 from .lora.rule import find_lora
 from .merge.rule import find_merges
+from .reasons import Reason
 from .region import late_inputs
 from .rule import Declined, Match, Rewrite, Rule, module_path, source_line
 from .sizes import shape_of
@@ -28,24 +30,31 @@ class Outcome:
     rewrites: list[Rewrite] = field(default_factory=list)
     declined: list[Declined] = field(default_factory=list)
     fixed_routing: set[Hashable] = field(default_factory=set)
+    excerpts: list[Excerpt] = field(default_factory=list)  # only if asked for
 
 
-def rewrite(module: fx.GraphModule, disable: Collection[str] = (), strict: bool = False) -> Outcome:
+def rewrite(
+    module: fx.GraphModule, disable: Collection[str] = (), strict: bool = False, with_excerpts: bool = False
+) -> Outcome:
     """Rewrite a graph and the subgraphs of its higher-order ops, in place."""
     outcome = Outcome()
-    for part in module.modules():
+    for name, part in module.named_modules():
         if isinstance(part, fx.GraphModule):
+            cutter = Cutter(name, part.graph) if with_excerpts else None
             for family, rule in RULES.items():
                 if family not in disable:
-                    _Pass(part, family, strict, outcome).run(rule)
+                    _Pass(part, family, strict, outcome, cutter).run(rule)
     return outcome
 
 
 class _Pass:
     """One rule on one graph."""
 
-    def __init__(self, module: fx.GraphModule, family: str, strict: bool, outcome: Outcome) -> None:
+    def __init__(
+        self, module: fx.GraphModule, family: str, strict: bool, outcome: Outcome, cutter: Cutter | None
+    ) -> None:
         self._module, self._family, self._strict, self._outcome = module, family, strict, outcome
+        self._cutter = cutter
         self._made: dict[Hashable, Any] = {}
         self._replaced: set[Value] = set()
         self._still_read: set[Value] = set()
@@ -59,6 +68,8 @@ class _Pass:
             return
         for value, reason in findings.misses:
             self._decline(value.origin, reason)
+        if self._cutter:
+            self._cutter.start_pass(view)
         for match in sorted(findings.matches, key=lambda match: match.region.position):
             self._apply(view, match)
         if self._replaced:
@@ -66,19 +77,17 @@ class _Pass:
             self._module.graph.lint()
             self._module.recompile()
 
-    def _decline(self, node: fx.Node, reason: str) -> None:
-        self._outcome.declined.append(Declined(self._family, reason, module_path(node), source_line(node)))
+    def _decline(self, node: fx.Node, reason: Reason) -> None:
+        where = module_path(node), source_line(node)
+        self._outcome.declined.append(Declined(self._family, reason.text, *where, reason.advice))
 
     def _fail(self, node: fx.Node, error: Exception) -> None:
         if self._strict or is_dynamo_signal(error):
             raise error
-        reason = f"the rule failed with {type(error).__name__}: {error}"
+        reason = reasons.rule_failed(error)
         self._decline(node, reason)
-        warnings.warn(
-            f"lora_fused left {module_path(node) or source_line(node) or 'a graph'} as it was: {reason}. "
-            "Pass options={'strict': True} for the traceback.",
-            stacklevel=2,
-        )
+        where = module_path(node) or source_line(node) or "a graph"
+        warnings.warn(f"lora_fused left {where} as it was: {reason.text}. {reason.advice}", stacklevel=2)
 
     def _apply(self, view: GraphView, match: Match) -> None:
         region = match.region
@@ -103,23 +112,26 @@ class _Pass:
             self._fail(anchor, error)
             return
 
+        rewrites = [
+            Rewrite(self._family, new.op, new.implementation, module_path(at), source_line(at), new.detail)
+            for new, at in zip(results, (root.origin for root in region.roots), strict=True)
+            if new.op
+        ]
+        self._outcome.rewrites += rewrites
+        if self._cutter:
+            self._outcome.excerpts.append(self._cutter.cut(region, builder.created, nodes, rewrites))
         self._made.update(builder.made)
         self._outcome.fixed_routing |= match.fixed_routing
         self._replaced |= region.values()
         self._still_read |= {factor.value for factor in region.inputs}
         view.position.update(dict.fromkeys(builder.created, region.position))
-        for node, new, root in zip(nodes, results, region.roots, strict=True):
+        for node, root in zip(nodes, region.roots, strict=True):
             first_reader = max(root.position + 1, region.position)
             for handle in view.handles(root):
                 for user in [user for user in handle.users if view.position[user] >= first_reader]:
                     if user not in builder.created:
                         user.replace_input_with(handle, node)
             root.own_node = node
-            if new.op:
-                where = module_path(root.origin), source_line(root.origin)
-                self._outcome.rewrites.append(
-                    Rewrite(self._family, new.op, new.implementation, *where, new.detail)
-                )
 
     def _sweep(self, view: GraphView) -> None:
         """Drop the replaced writes, and whatever was computed only for replaced nodes."""

@@ -10,6 +10,7 @@ from torch import fx
 from lora_fused_kernels.library import INDEX_DTYPES
 from lora_fused_kernels.routing import ERROR, WRAP
 
+from . import reasons
 from .canonical import (
     Concat,
     Gather,
@@ -26,6 +27,7 @@ from .canonical import (
     is_view,
 )
 from .effects import name_of
+from .reasons import Reason
 from .spellings import Call, all_ints, is_number, is_tensor, permute, reads, where
 
 _LONGEST_SLICE = 8192  # a slice that is written to becomes a list of its rows
@@ -164,13 +166,13 @@ def _embedding_options(args: Sequence[Any], kwargs: dict[str, Any], is_aten: boo
     return {**dict(zip([*own, "scale_grad_by_freq", "sparse"], args, strict=False)), **kwargs}
 
 
-def why_embedding_is_special(node: fx.Node) -> str | None:
+def why_embedding_is_special(node: fx.Node) -> Reason | None:
     if name_of(node) != "embedding":
         return None
     options = _embedding_options(node.args, node.kwargs, node.target is not torch.nn.functional.embedding)
     if options.get("max_norm") is not None:
-        return "max_norm rewrites the table's rows in place on each call"
-    return "sparse=True asks for a sparse gradient, and ours is dense" if options.get("sparse") else None
+        return reasons.MAX_NORM
+    return reasons.SPARSE if options.get("sparse") else None
 
 
 @reads("embedding")

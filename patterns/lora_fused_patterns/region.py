@@ -7,14 +7,12 @@ from dataclasses import dataclass
 import networkx as nx
 from torch import fx
 
-from . import effects
+from . import effects, reasons
 from .canonical import Integers, Select, Value
 from .network import Factor
+from .reasons import Reason
 from .torch_internals import is_plain_tensor, is_readable
 from .view import GraphView
-
-_CHANGED = "an input is changed in place between its first and its last step"
-_LATE = "an input is ready only after the first result is needed"
 
 
 @dataclass(frozen=True)
@@ -37,32 +35,32 @@ class Region:
         return {*self.roots, *(factor.value for factor in self.inner)}
 
 
-def obstacle(view: GraphView, region: Region) -> str | None:
+def obstacle(view: GraphView, region: Region) -> Reason | None:
     """Why the region cannot become one call, if it cannot."""
     position, inside = region.position, region.values()
     if len({root.epoch for root in region.roots}) > 1:
-        return "autocast or the grad mode changes inside it"
+        return reasons.MODE_CHANGES
     for factor in region.inputs:
         if not inside.issuperset(view.writes_between(factor.value, *sorted((factor.read_at, position)))):
-            return _CHANGED
+            return reasons.CHANGED
         if factor.value.overwrites is not None and factor.value.position >= position:
-            return _LATE
+            return reasons.LATE
     for node in late_inputs(view, region):
         value = view.values[view.position[node]]
         if value in region.roots or not _can_move(value) or value.epoch != region.roots[0].epoch:
-            return _LATE
+            return reasons.LATE
         if any(view.writes_between(source, position - 1, value.position) for source in value.inputs):
-            return _CHANGED
+            return reasons.CHANGED
     return None
 
 
-def unreadable_input(region: Region, takes_dtensors: bool = False) -> str | None:
+def unreadable_input(region: Region, takes_dtensors: bool = False) -> Reason | None:
     """Why an op cannot be given one of the inputs, if it cannot."""
     for value in (factor.value for factor in region.inputs if not isinstance(factor.value.op, Integers)):
         if value.node is None and not (isinstance(value.op, Select) and value.position < region.position):
-            return "an operand is made inside a larger operation"
+            return reasons.INSIDE_A_CALL
         if value.is_tensor and not (is_readable if takes_dtensors else is_plain_tensor)(value.example):
-            return f"an operand is a {type(value.example).__name__}, not a plain tensor"
+            return reasons.not_plain(type(value.example))
     return None
 
 

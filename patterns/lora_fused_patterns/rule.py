@@ -8,6 +8,7 @@ from torch import fx
 
 from .builder import Builder
 from .canonical import Value
+from .reasons import Reason
 from .region import Region
 from .view import GraphView
 
@@ -26,12 +27,13 @@ class Rewrite:
 
 @dataclass(frozen=True)
 class Declined:
-    """One place that came close and was left as it was."""
+    """One place that came close and was left as it was. `advice` says what to change."""
 
     family: str
     reason: str
     module_path: str
     source_line: str
+    advice: str = ""
 
 
 @dataclass(frozen=True)
@@ -56,14 +58,14 @@ class Match:
 @dataclass
 class Findings:
     matches: list[Match] = field(default_factory=list)
-    misses: list[tuple[Value, str]] = field(default_factory=list)
+    misses: list[tuple[Value, Reason]] = field(default_factory=list)
 
 
 # Told of an exception at a value. It raises it again, or returns so that the rule goes on elsewhere.
 OnFailure = Callable[[Value, Exception], None]
 Rule = Callable[[GraphView, OnFailure], Findings]
 
-_PLUMBING = re.compile(r"^[LG]\['(self|fn|args)'\]|\.__dict__\['_modules'\]|\._modules")
+_PLUMBING = re.compile(r"^[LG]\['(self|fn|args)'\]|(\.__dict__\['|\.)_(modules|parameters|buffers)\b('\])?")
 _SUBSCRIPT = re.compile(r"(?:^[LG])?\['?([^\]']*)'?\]")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
@@ -73,8 +75,12 @@ def module_path(node: fx.Node) -> str:
     stack = node.meta.get("nn_module_stack")
     if not stack:
         return ""
-    path = list(stack.values())[-1][0]
-    return _SUBSCRIPT.sub(r".\1", _PLUMBING.sub("", path)).lstrip(".")
+    return dotted(list(stack.values())[-1][0])
+
+
+def dotted(expression: str) -> str:
+    """Dynamo's way to an object, as its author would write it."""
+    return _SUBSCRIPT.sub(r".\1", _PLUMBING.sub("", expression)).lstrip(".")
 
 
 def source_line(node: fx.Node) -> str:

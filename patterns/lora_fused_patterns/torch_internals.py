@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import operator
 import sys
 import threading
@@ -56,6 +57,10 @@ def is_plain_tensor(value: object) -> bool:
         and not value.is_nested
         and not torch._C._functorch.is_functorch_wrapped_tensor(value)
     )
+
+
+def is_fake(value: object) -> bool:
+    return isinstance(_local(value), torch._subclasses.FakeTensor)
 
 
 def is_readable(value: object) -> bool:
@@ -117,6 +122,13 @@ def operator_name(target: Any) -> str | None:
     owner = getattr(target, "__objclass__", target)
     module = (getattr(owner, "__module__", None) or "").split(".")[0]
     return getattr(target, "__name__", None) if module in ("torch", "_operator", "builtins") else None
+
+
+def registered_name(target: Any) -> str | None:
+    """Its path below `torch.ops`, if it has one."""
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"higher_order.{target.name()}"
+    return str(target) if isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket) else None
 
 
 def declares_no_writes(target: Any) -> bool | None:
@@ -279,6 +291,72 @@ def traced_frame() -> int | None:
     """A number for the function that Dynamo is compiling, the same each time."""
     compile_id = torch._guards.CompileContext.current_compile_id()
     return None if compile_id is None else compile_id.frame_id
+
+
+def source_of(placeholder: fx.Node) -> str:
+    """The expression by which Dynamo reaches an input, if it is known."""
+    name = getattr(getattr(placeholder, "_dynamo_source", None), "name", "")
+    return name() if callable(name) else name  # a method before torch 2.10
+
+
+def traced_modules(graph: fx.Graph) -> list[torch.nn.Module]:
+    """The outermost modules through which the trace in progress reached the graph's inputs."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    sources = (source_of(node).partition("._modules[") for node in graph.find_nodes(op="placeholder"))
+    found = []
+    for root in dict.fromkeys(root for root, is_inside, _ in sources if is_inside):
+        with contextlib.suppress(Exception):  # there is no trace, or the way needs one of Dynamo's helpers
+            frame = InstructionTranslator.current_tx()
+            found.append(eval(root, {"L": frame.f_locals, "G": frame.f_globals}))  # as its guards do
+    return [module for module in found if isinstance(module, torch.nn.Module)]
+
+
+def forget_real_inputs(graph: fx.Graph) -> None:
+    for node in graph.find_nodes(op="placeholder"):
+        node.meta = {key: value for key, value in node.meta.items() if key not in ("grapharg", "tensor_dict")}
+
+
+class DynamoNews:
+    """Graph breaks, recompiles and refusals, each as its kind, its reason and its source line."""
+
+    def __init__(self, from_the_start: bool) -> None:
+        self._last_read: list[Any] = [None, None]
+        if not from_the_start:
+            list(self.read())
+
+    def _unread(self, which: int, entries: Sequence[Any]) -> list[Any]:
+        last = self._last_read[which]
+        unread = list(itertools.takewhile(lambda entry: entry is not last, reversed(entries)))[::-1]
+        self._last_read[which] = unread[-1] if unread else last
+        return unread
+
+    def read(self) -> Iterator[tuple[str, str, str]]:
+        from torch._dynamo import utils
+
+        for each in self._unread(0, utils.graph_break_reasons):
+            lines = [f"{frame.filename}:{frame.lineno}" for frame in each.user_stack]
+            yield "graph break", str(each.reason), lines[-1] if lines else ""
+        for each in self._unread(1, utils.get_compilation_metrics()):
+            line = f"{each.co_filename}:{each.co_firstlineno}" if each.co_filename else ""
+            if each.fail_type and each.recompile_reason and "recompile" in str(each.fail_reason):
+                why = each.recompile_reason.partition(": ")[2]
+                yield "not compiled", f"Dynamo's limit on recompiles was reached, last over {why}", line
+            elif each.fail_type:
+                yield "not compiled", str(each.fail_reason), line
+            elif each.recompile_reason:
+                yield "recompile", each.recompile_reason, line
+
+
+def is_tracing_for_tlparse() -> bool:
+    handlers = torch._logging._internal.trace_log.handlers
+    return any(getattr(handler, "root_dir", True) is not None for handler in handlers)
+
+
+def log_artifact(name: str, encoding: str, text: str) -> None:
+    torch._logging.trace_structured(
+        "artifact", lambda: {"name": name, "encoding": encoding}, payload_fn=lambda: text
+    )
 
 
 _cuda_graph_trees: dict[str, Any] = {}

@@ -13,13 +13,16 @@ from torch import Tensor, nn
 from lora_fused_patterns import torch_internals
 from lora_fused_patterns.rule import Declined
 
-from .. import _recompiles, _report
+from .. import _recompiles
+from .._inspection.recording import listening_reports
 from . import caches, peft_internals, planner
 from .inventory import Inventory
 from .mix import Mix, batch_size, columns, names_in, read_mix, repeated, sequence_inputs
 from .routing import Routing
 from .runner import Purpose, Runner
 from .subclassing import forward_replaced, has_own_forward, plain_forward
+
+_UNROUTED_ADVICE = "Remove that cause, or take the cost: the result is right, but a new mix is slower there."
 
 
 @dataclass
@@ -64,7 +67,7 @@ class Dispatcher:
         inventory = self.inventory
         inventory.keep_up()
         mix = None if names is None else read_mix(names, inventory.adapters, rows)
-        reports = [(report, len(report.graphs)) for report in _report.open_reports()]
+        reports = [(report, len(report.graphs)) for report in listening_reports()]
         self.calls.append(Call(mix, generates, tracer))
         try:
             with _recompiles.expected():
@@ -78,6 +81,7 @@ class Dispatcher:
                     f"it keeps PEFT's own routing, since {reason}",
                     path,
                     "",
+                    _UNROUTED_ADVICE,
                 )
                 for path, reason in inventory.unrouted.items()
             )

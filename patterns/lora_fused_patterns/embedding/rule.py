@@ -5,6 +5,7 @@ import functools
 from lora_fused_kernels.embedding.lookup import MAX_TABLES
 from lora_fused_kernels.library import FLOAT_DTYPES, PLAIN, implementation_on
 
+from .. import reasons
 from ..builder import Builder
 from ..canonical import (
     Add,
@@ -27,6 +28,7 @@ from ..canonical import (
 from ..devices import why_no_kernel
 from ..indexing import why_embedding_is_special
 from ..network import Factor, Labels
+from ..reasons import Reason
 from ..region import Region, obstacle, unreadable_input
 from ..rule import Emitted, Findings, Match, OnFailure
 from ..view import GraphView
@@ -86,13 +88,13 @@ def _could_be_root(value: Value) -> bool:
     return is_matmul or isinstance(op, Add | Concat | Gather | Lookup | MaskedWrite | Scatter | Where)
 
 
-def _unsupported(region: Region) -> str | None:
+def _unsupported(region: Region) -> Reason | None:
     device = region.roots[0].example.device
     if reason := why_no_kernel(region) or unreadable_input(region):
         return reason
     values = (factor.value for factor in region.inputs if not isinstance(factor.value.op, Integers))
     if any(value.shape and value.example.device != device for value in values):
-        return "an operand is on another device"
+        return reasons.OTHER_DEVICE
     return None
 
 

@@ -6,8 +6,10 @@ from collections.abc import Hashable
 from lora_fused_kernels.library import FLOAT_DTYPES
 from lora_fused_kernels.lora.problem import MAX_SIBLINGS
 
+from .. import reasons
 from ..canonical import Add, Cast, Product, Scatter, Value, Where, is_view, widens
 from ..devices import why_no_kernel
+from ..reasons import Reason
 from ..region import Region, obstacle, unreadable_input
 from ..rule import Findings, Match, OnFailure
 from ..view import GraphView
@@ -21,7 +23,7 @@ _MOST_SLOTS = 4096
 
 def find_lora(view: GraphView, on_failure: OnFailure) -> Findings:
     sites: list[Site] = []
-    misses: dict[Value, str] = {}
+    misses: dict[Value, Reason] = {}
     claimed: set[Value] = set()
     # Last to first, so that a whole sum is tried before its parts.
     for root in reversed(view.values):
@@ -50,7 +52,7 @@ def _could_be_root(value: Value) -> bool:
     return isinstance(op, Add | Scatter | Where) or (isinstance(op, Product) and value.contracts)
 
 
-def _checked(view: GraphView, site: Site, misses: dict[Value, str]) -> Site | None:
+def _checked(view: GraphView, site: Site, misses: dict[Value, Reason]) -> Site | None:
     is_dense = not any(term.selector or term.masks or term.rows for term in site.terms)
     reason = (
         unreadable_input(site.region(), takes_dtensors=is_dense)
@@ -60,12 +62,12 @@ def _checked(view: GraphView, site: Site, misses: dict[Value, str]) -> Site | No
     if reason is None:
         return site
     if site.base and site.addend and site.addend.value.node:
-        return _checked(view, site.without_base(reason), misses)
+        return _checked(view, site.without_base(reason.text), misses)
     misses.update((term.last_matmul, reason) for term in site.terms)
     return None
 
 
-def _unsupported(site: Site) -> str | None:
+def _unsupported(site: Site) -> Reason | None:
     root, labels = site.frame.root, site.frame.labels
     device = root.example.device
     if (
@@ -73,13 +75,13 @@ def _unsupported(site: Site) -> str | None:
         and not site.base
         and (site.addend.value.dtype not in FLOAT_DTYPES or site.addend.value.example.device != device)
     ):
-        return "it is added to a tensor of another kind"
+        return reasons.OTHER_ADDEND
     if reason := why_no_kernel(site.region(), root.dtype, *(term.dtype for term in site.terms)):
         return reason
     for term in site.terms:
         count = labels.size(term.selector.slots) if term.selector else 1
         if isinstance(count, int) and count > _MOST_SLOTS:
-            return f"its table has {count} entries, and a bank of adapters at most {_MOST_SLOTS}"
+            return reasons.too_many("its table has {} entries", count, "a bank of adapters", _MOST_SLOTS)
     return None
 
 

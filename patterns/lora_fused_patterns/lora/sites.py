@@ -10,6 +10,7 @@ from lora_fused_kernels.routing import WRAP
 
 from ..canonical import Add, Cast, Equals, Gather, Integers, Scatter, Value, Where, Zeros, widens
 from ..network import Axis, Factor, Mask, Network
+from ..reasons import Reason
 from ..region import Region
 from ..torch_internals import is_readable
 from .terms import Frame, Term, frames_of, read_term
@@ -42,7 +43,7 @@ class Site:
         return replace(self, base=None, note=note)
 
 
-def read_site(root: Value, misses: dict[Value, str]) -> Site | None:
+def read_site(root: Value, misses: dict[Value, Reason]) -> Site | None:
     for matrices in (2, 1):
         for frame, top in frames_of(root, misses):
             if site := SumReader(frame, matrices).read(top):

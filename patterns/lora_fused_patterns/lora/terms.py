@@ -10,9 +10,11 @@ import torch
 
 from lora_fused_kernels.library import FLOAT_DTYPES
 
+from .. import reasons
 from ..canonical import Add, AlongAxis, Dropout, Function, Gather, Product, Value, Where
 from ..effects import name_of
 from ..network import Axis, Factor, Labels, Mask, Network, Selector
+from ..reasons import Reason
 
 # Real spellings open in about ten steps; the bound keeps the pass linear in the graph's size.
 _MOST_STEPS = 40
@@ -26,10 +28,10 @@ class Frame:
     root: Value
     tokens: Axis
     features: Axis
-    misses: dict[Value, str]
+    misses: dict[Value, Reason]
 
 
-def frames_of(root: Value, misses: dict[Value, str]) -> Iterator[tuple[Frame, Factor]]:
+def frames_of(root: Value, misses: dict[Value, Reason]) -> Iterator[tuple[Frame, Factor]]:
     """The root with each choice of its features, the last axis first."""
     for feature_axes in _feature_axes(root):
         labels = Labels()
@@ -223,7 +225,7 @@ class _Reader:
             return None
         if odd := [dtype for dtype in net.rounded_to if dtype not in (frame.root.dtype, *dtypes)]:
             if len(matrices) == 2:
-                frame.misses[net.matmuls[0]] = f"an intermediate result is rounded to {odd[0]} on purpose"
+                frame.misses[net.matmuls[0]] = reasons.rounded(odd[0])
             return None
         x, *matrices = (net.strip(factor, dtypes) for factor in (x, *matrices))
         dropout, op = 0.0, x.value.op
@@ -297,19 +299,15 @@ class _Reader:
         reason = None
         for factor in net.blocked:
             elsewhere = factor.value.epoch == net.epoch
-            reason = (
-                "the rank-sized product is also used elsewhere"
-                if elsewhere
-                else ("autocast or the grad mode changes between its two matmuls")
-            )
+            reason = reasons.USED_ELSEWHERE if elsewhere else reasons.MODE_BETWEEN_MATMULS
         for value in (factor.value for factor in net.factors):
             source = net.trail(net.factors[0])[-1].value if value.contracts else value
             name = name_of(source.origin) or ""
             if name.startswith("conv") and not isinstance(source.op, Product):
-                reason = "its first convolution has overlapping or padded windows"
+                reason = reasons.OVERLAPPING_WINDOWS
             elif isinstance(source.op, Dropout | Function | AlongAxis | None) and [
                 _is_matmul(v) for v in source.inputs if v.is_tensor
             ] == [True]:
-                reason = f"{name or 'an unknown operation'} lies between its two matmuls"
+                reason = reasons.between_matmuls(name or "an unknown operation")
         if reason:
             self.frame.misses[net.matmuls[0]] = reason

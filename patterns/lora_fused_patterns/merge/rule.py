@@ -7,9 +7,11 @@ from dataclasses import replace
 from lora_fused_kernels.library import FLOAT_DTYPES
 from lora_fused_kernels.merge.problem import MAX_SEPARATE_STATES
 
+from .. import reasons
 from ..canonical import Add, Cast, Concat, Function, Product, Scatter, Value, is_view, widens
 from ..devices import why_no_kernel
 from ..network import Factor, Labels
+from ..reasons import Reason
 from ..region import Region, obstacle, unreadable_input
 from ..rule import Findings, Match, OnFailure
 from ..torch_internals import example, storage_id
@@ -52,7 +54,7 @@ def find_merges(view: GraphView, on_failure: OnFailure) -> Findings:
             on_failure(root, error)
             continue
         claimed |= {factor.value for factor in found.inner}
-        if isinstance(region, str):
+        if isinstance(region, Reason):
             findings.misses.insert(0, (root, region))
         else:
             findings.matches.append(Match(region, functools.partial(emit_merge, found)))
@@ -171,7 +173,7 @@ def _with_earlier_merges(view: GraphView, merges: dict[Value, Found], found: Fou
             and len(kept + waiting + first.states) <= MAX_SEPARATE_STATES
         ):
             longer = replace(found, states=[*kept, *first.states, *waiting], inner=found.inner + first.inner)
-            if not isinstance(_placed(view, longer), str):
+            if not isinstance(_placed(view, longer), Reason):
                 found, waiting = longer, first.states + waiting
                 continue
         kept.append(state)
@@ -195,27 +197,30 @@ def _inputs(found: Found) -> tuple[Factor, ...]:
     return tuple(filter(None, (*by_state, found.shift, found.expansion.owners)))
 
 
-def _unsupported(view: GraphView, found: Found) -> str | None:
+def _unsupported(view: GraphView, found: Found) -> Reason | None:
     root, expansion = found.root.value, found.expansion
     device, count = root.example.device, expansion.labels.size(expansion.states)
     if reason := why_no_kernel(Region((root,), tuple(found.inner), _inputs(found))):
         return reason
     if not expansion.owners and isinstance(count, int) and count > _MOST_STACKED:
-        return f"it has {count} states to a row, and a merge at most {_MOST_STACKED}"
+        return reasons.too_many("it has {} states to a row", count, "a merge", _MOST_STACKED)
     if len(found.states) > MAX_SEPARATE_STATES:
-        return f"it has {len(found.states)} separate states, and a merge at most {MAX_SEPARATE_STATES}"
+        advice = "Stack the states into one tensor."
+        return reasons.too_many(
+            "it has {} separate states", len(found.states), "a merge", MAX_SEPARATE_STATES, advice
+        )
     floats = [factor.value for factor in _inputs(found) if factor is not expansion.owners]
     if not all(v.is_tensor and v.dtype in FLOAT_DTYPES and v.example.device == device for v in floats):
-        return "a state is a number, or a tensor of another kind"
+        return reasons.OTHER_STATE
     writes = {factor.value.position for factor in found.inner if factor.value.visible_write}
     for value in view.values[min(writes, default=root.position) : root.position]:
         memory = (storage_id(example(node)) for node in value.origin.all_input_nodes)
         if value.position not in writes and storage_id(root.example) in memory:
-            return "its result is read while it is half written"
+            return reasons.HALF_WRITTEN
     return None
 
 
-def _placed(view: GraphView, found: Found) -> Region | str:
+def _placed(view: GraphView, found: Found) -> Region | Reason:
     """The call goes where v is made, or else before the first write to one of its inputs."""
     root, inputs = found.root.value, _inputs(found)
     # A write that others read stays until they are gone too.
@@ -231,7 +236,7 @@ def _placed(view: GraphView, found: Found) -> Region | str:
         if not problem and view.values[place].epoch == root.epoch:
             return region
         reason = reason or problem
-    return reason or "autocast or the grad mode changes inside it"
+    return reason or reasons.MODE_CHANGES
 
 
 def _can_be_replaced(view: GraphView, value: Value, place: int) -> bool:

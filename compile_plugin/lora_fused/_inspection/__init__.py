@@ -1,0 +1,1 @@
+"""Reports: what was rewritten, what was not, and whether it is right."""
