@@ -54,7 +54,7 @@ def _drop_idle_views(part: fx.GraphModule) -> None:
 
 def _apart(args: Sequence[Any]) -> list[Any]:
     """Inputs that share memory in the first call, as fresh clones do, would be read as one ever after."""
-    tensors = [each for each in args if isinstance(each, Tensor) and each.is_xla]
+    tensors = [each for each in args if isinstance(each, Tensor) and each.device.type == "xla"]
     seen, own = set(), []
     memory_of = dict(zip(map(id, tensors), torch_internals.xla_memory_of(tensors), strict=True))
     for each in args:

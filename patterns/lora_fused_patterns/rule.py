@@ -65,7 +65,9 @@ class Findings:
 OnFailure = Callable[[Value, Exception], None]
 Rule = Callable[[GraphView, OnFailure], Findings]
 
-_PLUMBING = re.compile(r"^[LG]\['(self|fn|args)'\]|(\.__dict__\['|\.)_(modules|parameters|buffers)\b('\])?")
+_PLUMBING = re.compile(
+    r"^[LG]\['(self|fn|args)'\](\[0\](?=\.))?|(\.__dict__\['|\.)_(modules|parameters|buffers)\b('\])?"
+)
 _SUBSCRIPT = re.compile(r"(?:^[LG])?\['?([^\]']*)'?\]")
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 

@@ -80,7 +80,7 @@ def owns_memory(tensor: torch.Tensor) -> bool:
 
 def stamp_of(tensor: torch.Tensor) -> int:
     """Its address. An XLA tensor has none, but a number that is new after every write."""
-    if tensor.is_xla:
+    if tensor.is_xla:  # type: ignore[attr-defined]
         return sys.modules["torch_xla"]._XLAC._xla_get_tensor_id(tensor)
     return tensor.data_ptr()
 
@@ -340,8 +340,7 @@ class DynamoNews:
         for each in self._unread(1, utils.get_compilation_metrics()):
             line = f"{each.co_filename}:{each.co_firstlineno}" if each.co_filename else ""
             if each.fail_type and each.recompile_reason and "recompile" in str(each.fail_reason):
-                why = each.recompile_reason.partition(": ")[2]
-                yield "not compiled", f"Dynamo's limit on recompiles was reached, last over {why}", line
+                yield "recompile limit", each.recompile_reason, line
             elif each.fail_type:
                 yield "not compiled", str(each.fail_reason), line
             elif each.recompile_reason:

@@ -38,9 +38,11 @@ def run(arguments: argparse.Namespace) -> None:
     report._subject = f"{subject.description}, as under {how}"
     print(printable(report._subject))
     Console().print(report, soft_wrap=True)
+    if outputs:
+        print()
     for path, render in outputs:
         with failing_as(f"cannot write {str(path)!r}"):
             path.write_text(render(report), encoding="utf-8")
-        print(f"\nSaved {printable(str(path))}")
+        print(f"Saved {printable(str(path))}")
     if failure:
         raise CommandError(failure)

@@ -26,6 +26,10 @@ class Verdict(NamedTuple):
     passed: bool
 
 
+class ReplacementError(Exception):
+    """The new calls raised where the old ones did not."""
+
+
 def compare(excerpt: Excerpt, inputs: Sequence[Any]) -> tuple[list[Verdict], list[Verdict]]:
     """A verdict for each result, and for each gradient. The inputs of an XLA graph come on the CPU."""
     old_inputs, new_inputs = (graph.find_nodes(op="placeholder") for graph in (excerpt.before, excerpt.after))
@@ -40,11 +44,16 @@ def compare(excerpt: Excerpt, inputs: Sequence[Any]) -> tuple[list[Verdict], lis
     ]
     original = edited(_without_dropout(excerpt.before), off_xla)
     on_device = [
-        value.to(fake.device) if isinstance(fake, Tensor) and fake.is_xla else value
+        value.to(fake.device) if isinstance(fake, Tensor) and fake.device.type == "xla" else value
         for value, fake in zip(inputs, fakes, strict=True)
     ]
     want = _run(original, inputs, trained)
-    got = _run(_without_dropout(excerpt.after), on_device, trained)
+    try:
+        got = _run(_without_dropout(excerpt.after), on_device, trained)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise ReplacementError(f"{type(error).__name__}: {error}") from error
     floor = _floor(excerpt.before)
     errors = [_distance(new, old, old) for new, old in zip(got, want, strict=True)]
     passed = [error <= floor for error in errors]
@@ -70,7 +79,9 @@ def _run(graph: fx.Graph, inputs: Sequence[Any], trained: Sequence[int]) -> list
     own_saves = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
     with torch.set_grad_enabled(bool(trained)), own_saves:
         given = [value.clone() if writes and isinstance(value, Tensor) else value for value in leaves]
-        results = list(map(_whole, fx.Interpreter(torch.nn.Module(), graph=graph).run(*given)))
+        interpreter = fx.Interpreter(torch.nn.Module(), graph=graph)
+        interpreter.extra_traceback = False
+        results = list(map(_whole, interpreter.run(*given)))
         gradients: Sequence[Tensor] = ()
         if trained:
             flowing = [result for result in results if result.requires_grad]
@@ -78,7 +89,7 @@ def _run(graph: fx.Graph, inputs: Sequence[Any], trained: Sequence[int]) -> list
                 flowing, [leaves[i] for i in trained], list(map(_noise_like, flowing)), materialize_grads=True
             )
     found = (_whole(each.detach()) for each in (*results, *gradients))
-    return [each.cpu() if each.is_xla else each for each in found]
+    return [each.cpu() if each.device.type == "xla" else each for each in found]
 
 
 def _whole(tensor: Any) -> Tensor:
@@ -114,7 +125,7 @@ def _floor(graph: fx.Graph) -> float:
 
 
 def _may_round_matmuls(tensor: Tensor) -> bool:
-    if tensor.is_xla:
+    if tensor.device.type == "xla":
         return bool(sys.modules["torch_xla"].runtime.device_type() != "CPU")
     backend: Any = torch.backends.cuda if tensor.is_cuda else torch.backends.mkldnn
     return backend.matmul.fp32_precision in ("tf32", "bf16")

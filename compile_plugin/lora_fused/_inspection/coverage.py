@@ -64,7 +64,7 @@ class Tally:
         self._of_weight: Any = WeakTensorKeyDictionary()  # -> the layer, and the weight's name in it
 
     def meet(self, models: Iterable[nn.Module]) -> list[_Layer]:
-        met = {}
+        met: dict[_Layer, None] = {}
         for path, module in (found for model in models for found in _adapted_layers(model)):
             if (layer := self._of_module.get(module)) is None:
                 layer = self._of_module[module] = _Layer(path)
@@ -87,8 +87,8 @@ class Tally:
             own_path, layers = finder.layers_at(path)
             if len(layers) == 1:
                 layers[0].is_covered = True
-            elif layers or (self._layers and not path):
-                shared.add(f"{own_path}." if own_path else "")
+            elif self._layers:
+                shared.add(f"{own_path or path}." if path else "")
         witnesses = [
             (position, path.removeprefix(prefix))
             for position, path in enumerate(inputs)

@@ -7,11 +7,14 @@ from typing import Any
 
 from torch import fx
 
+from lora_fused_patterns import effects
 from lora_fused_patterns.excerpts import Excerpt
-from lora_fused_patterns.torch_internals import example
+from lora_fused_patterns.torch_internals import example, storage_id
 
 from .listing import Listing, function_name, type_of
 from .names import short_path
+
+_ONLY_LAY_OUT = ("reshape", "contiguous", "size")
 
 
 def describe(excerpt: Excerpt, input_paths: Mapping[str, str]) -> dict[str, Any]:
@@ -30,40 +33,45 @@ def describe(excerpt: Excerpt, input_paths: Mapping[str, str]) -> dict[str, Any]
     return {
         "before": _boxes(excerpt.before, paths),
         "after": _boxes(excerpt.after, paths),
-        "diff": [(" " if line in kept else "-") + line for line in old]
-        + [f"+{line}" for line in new if line not in kept],
+        "removed": [(" " if line in kept else "-") + line for line in old],
+        "added": [(" " if line in kept else "+") + line for line in new],
     }
 
 
 def _boxes(graph: fx.Graph, paths: Mapping[str, str]) -> list[dict[str, Any]]:
-    """In order. Weights are lines inside the call that reads them, or they would crowd out the calls."""
+    """In order, each with the positions of those that it reads."""
     boxes: list[dict[str, Any]] = []
     drawn: dict[fx.Node, int] = {}
     for node in graph.nodes:
-        is_input = node.op == "placeholder"
-        if node.op == "output" or (is_input and (not node.users or "." in paths.get(node.name, ""))):
+        if node.op == "output" or (node.op == "placeholder" and not node.users):
             continue
-        title = paths.get(node.name, node.name) if is_input else _title(node)
-        sources = node.all_input_nodes
+        title = paths.get(node.name, node.name) if node.op == "placeholder" else _title(node)
+        sources = [drawn[source] for source in node.all_input_nodes]
         drawn[node] = len(boxes)
         boxes.append(
-            {
-                "title": title,
-                "kind": "input" if is_input else "fused" if title.startswith("lora_fused.") else "call",
-                "type": type_of(example(node)),
-                "weights": [[paths[n.name], type_of(example(n))] for n in sources if n not in drawn],
-                "from": [drawn[n] for n in sources if n in drawn],
-            }
+            {"title": title, "kind": _kind(node, title), "type": type_of(example(node)), "from": sources}
         )
-        if node.target is operator.setitem and node.args[0] in drawn:
+        if node.target is operator.setitem:
             drawn[node.all_input_nodes[0]] = drawn[node]  # later calls read what it wrote
     return boxes
+
+
+def _kind(node: fx.Node, title: str) -> str:
+    if node.op == "placeholder":
+        return "weight" if "." in title else "input"
+    if title.startswith("lora_fused."):
+        return "fused"
+    sources = [example(source) for source in node.all_input_nodes]
+    is_view = sources and storage_id(sources[0]) == storage_id(example(node)) and not effects.written(node)
+    return "view" if is_view or effects.name_of(node) in _ONLY_LAY_OUT else "call"
 
 
 def _title(node: fx.Node) -> str:
     if isinstance(node.target, str):
         return node.target
-    if node.target is operator.getitem and isinstance(node.args[1], int):
-        return f"[{node.args[1]}]"
+    if node.target is getattr:
+        return str(node.args[1])
+    if node.target is operator.getitem:
+        return f"[{node.args[1]}]" if isinstance(node.args[1], int) else "index"
     name = function_name(node.target).removeprefix("torch.ops.").removesuffix(".default")
     return name if name.startswith("lora_fused.") else name.rpartition(".")[2]

@@ -12,30 +12,38 @@ from lora_fused_patterns.torch_internals import DynamoNews
 from .._diagnosis import CURE
 
 _ADVICE = {
-    "graph break": "Nothing is fused across it. TORCH_LOGS=graph_breaks shows the whole stack.",
-    "recompile": "Keep that value the same from call to call. TORCH_LOGS=recompiles shows more.",
-    "not compiled": "Its own steps run eagerly and unfused. TORCH_LOGS=graph_breaks,recompiles shows more.",
+    "graph break": "Move that step out of the compiled code. TORCH_LOGS=graph_breaks shows the whole stack.",
+    "not compiled": "This function's own steps run eagerly. TORCH_LOGS=graph_breaks shows the step to move.",
+    "recompile": "Keep that the same from call to call. TORCH_LOGS=recompiles shows more.",
+    "recompile limit": "Other calls now run eagerly. Keep that the same, or raise Dynamo's recompile_limit.",
 }
-_ABOUT_A_MIX = re.compile(r"adapter_names|_forward_pre_hooks")
+_NEW_MIX = "adapter_names changed"
 _GUARD = re.compile(r"^(- )?!?\d+/\d+(_\d+)?: |\s+# .*$")
+_MODULE = re.compile(r"\.(?:__dict__\['_modules'\]|_modules|_parameters)\['([^']*)'\]")
 
 
 @dataclass(frozen=True)
 class Interruption:
-    kind: str  # "graph break", "recompile" or "not compiled"
+    kind: str  # a key of _ADVICE
     reason: str
     source_line: str
     advice: str
     count: int
 
 
-def _short(reason: str) -> str:
+def _short(kind: str, reason: str) -> str:
     """Dynamo's messages run to a page. Their second line, if it has this title, says the most."""
     explained = re.search(r"^\s*Explanation: (.+)", reason, re.MULTILINE)
     line = explained[1] if explained else reason.strip().partition("\n")[0]
     if line.startswith("generic_jump"):
         return "a branch depends on a tensor's value"
-    return re.sub(r"\._(modules|parameters)\['([^']*)'\]", r".\2", _GUARD.sub("", line)).strip()
+    if not kind.startswith("recompile"):
+        return line
+    if "adapter_names" in line:
+        return _NEW_MIX
+    guard = _MODULE.sub(r".\1", _GUARD.sub("", line))
+    guard = re.sub(r"___check_type_id\((.*), \d+\), type=<class '(?:.*\.)?(\w+)'>", r"type(\1) is \2", guard)
+    return f"this check failed: {guard}"
 
 
 class InterruptionLog:
@@ -61,11 +69,11 @@ class InterruptionLog:
     def catch_up(self) -> None:
         with self._lock:
             for kind, reason, line in self._news.read() if self._news else ():
-                self._counts[kind, _short(reason), line] += 1
+                self._counts[kind, _short(kind, reason), line] += 1
 
     def entries(self) -> list[Interruption]:
         self.catch_up()
         return [
-            Interruption(kind, reason, line, CURE if _ABOUT_A_MIX.search(reason) else _ADVICE[kind], count)
+            Interruption(kind, reason, line, CURE if reason == _NEW_MIX else _ADVICE[kind], count)
             for (kind, reason, line), count in self._counts.items()
         ]

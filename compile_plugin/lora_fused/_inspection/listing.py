@@ -94,8 +94,10 @@ class Listing:
             return _identifier(str(target))
         if target is operator.getitem:
             return self._subscript(*args)
+        if target is getattr and len(args) == 2:
+            return f"{self._value(args[0])}.{_identifier(str(args[1]))}"
         if node.op == "call_function" and target in _INFIX:
-            return f" {_INFIX[target]} ".join(map(self._value, args))  # type: ignore[index]
+            return f" {_INFIX[target]} ".join(map(self._value, args))
         if node.op == "call_method":
             callee, args = f"{self._value(args[0])}.{target}", args[1:]
         else:

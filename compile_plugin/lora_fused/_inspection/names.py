@@ -4,19 +4,24 @@ import itertools
 import math
 import os
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-_WRAPPERS = re.compile(r"^(.*\.)?base_model\.model\.|(?<![^.])_(orig_mod|lora_fused\.operands|lora_fused)\.")
+_WRAPPERS = re.compile(
+    r"^(.*\.)?base_model\.model\.|^__import_\w+\.(this_thread\.)?|(?<![^.])_(orig_mod|lora_fused(\.operands)?)\."
+)
 _Numbers = tuple[int, ...]
 
 
 def short_path(path: str) -> str:
-    return _WRAPPERS.sub("", path).removeprefix("model.")
+    return re.sub(r"^(kwargs\.|model\.)+", "", _WRAPPERS.sub("", path))
 
 
 def short_line(source_line: str) -> str:
-    return re.sub(r".*[/\\](site|dist)-packages[/\\]", "", source_line).removeprefix(os.getcwd() + os.sep)
+    """From the folder that it would be imported from."""
+    folders = (os.path.join(os.path.abspath(folder), "") for folder in ("", *sys.path))
+    return min((source_line.removeprefix(folder) for folder in folders), key=len)
 
 
 def printable(text: str) -> str:

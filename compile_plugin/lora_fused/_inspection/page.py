@@ -11,6 +11,7 @@ from importlib import resources
 from string import Template
 from typing import TYPE_CHECKING, Any
 
+from lora_fused_kernels import library
 from lora_fused_patterns.excerpts import Excerpt
 
 from . import drawing, listing, summary
@@ -20,6 +21,21 @@ from .names import count, short_line, short_path
 if TYPE_CHECKING:
     from .report import Report
 
+_OPS = {
+    "project": "One op adds the adapters to their base projections; siblings are layers that share an input.",
+    "gather_matmul": "One op multiplies each row by its own matrix, with no copy of the matrices.",
+    "lookup": "One op reads each row from the table that holds it, with no copy of a table.",
+    "merge": "One op merges the attention states, and reads each once.",
+}
+_IMPLEMENTATIONS = {
+    library.TRITON: "It runs as Triton kernels.",
+    library.TRAINING: "It runs as Triton kernels, forward and backward.",
+    library.GROUPED: "Rows are grouped by adapter, and each group gets its own matmuls.",
+    library.PLAIN: "It runs as a few PyTorch calls; its Triton kernel needs a GPU.",
+    library.SHARDED: "Each rank runs it on its own shards.",
+    library.JAX: "It runs as a JAX function that XLA compiles.",
+    library.DECOMPOSED: "No kernel of ours suits this case, so the compiler gets it as plain PyTorch.",
+}
 # A dump renders the page again after each compile.
 _rendered: weakref.WeakKeyDictionary[Graph, tuple[dict[Excerpt, Any], list[str]]] = (
     weakref.WeakKeyDictionary()
@@ -53,6 +69,7 @@ def _content(report: "Report") -> dict[str, Any]:
         return {
             **{key: getattr(first, key) for key in ("family", "op", "implementation", "detail")},
             **{"where": each.where, "error": each.error, "failed": each.has_failed},
+            "meaning": f"{_OPS.get(first.op, '')} {_IMPLEMENTATIONS.get(first.implementation, '')}",
             "places": list(map(place, each.places)),
         }
 

@@ -54,7 +54,7 @@ class Report:
         render = {".html": page.render, ".htm": page.render, ".json": data.render, ".txt": "{}\n".format}
         if target.suffix.lower() not in render:
             raise ValueError(f"path: expected a name ending in .html, .json or .txt, got {str(path)!r}")
-        text = render[target.suffix.lower()](self)  # type: ignore[operator]
+        text = render[target.suffix.lower()](self)
         target.write_text(text, encoding="utf-8", errors="backslashreplace")
 
     def __repr__(self) -> str:

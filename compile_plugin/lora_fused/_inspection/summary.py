@@ -10,6 +10,7 @@ from lora_fused_patterns.excerpts import Excerpt
 from lora_fused_patterns.rule import Rewrite
 
 from .graphs import Check, Graph
+from .interruptions import Interruption
 from .names import count, fold, short_line
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ def findings(report: "Report") -> Iterator[Finding]:
     if failed := sum(not check.passed for check in checks):
         yield Finding("Verified", f"a mismatch with the original at {failed} of {places}", "bad")
     elif checks:
-        text = f"the same as the original at {len(checks)} of {places}, within {largest_error(checks)}"
+        text = f"the same as the original at {len(checks)} of {places}; largest error {largest_error(checks)}"
         yield Finding("Verified", text, "good" if len(checks) == len(report.rewrites) else "plain")
     elif report.rewrites:
         yield Finding(
@@ -79,8 +80,12 @@ def largest_error(checks: Sequence[Check]) -> str:
     if not checks:
         return ""
     gradients = [check.gradient_error for check in checks if check.gradient_error is not None]
-    text = f"{max(check.error for check in checks):.1e}"
-    return f"{text} (gradients {max(gradients):.1e})" if gradients else text
+    text = _figure(max(check.error for check in checks))
+    return f"{text} (gradients {_figure(max(gradients))})" if gradients else text
+
+
+def _figure(error: float) -> str:
+    return f"{error:.1e}" if error else "0"
 
 
 def _grouped(entries: Sequence[Any], key: Callable[[Any], Hashable]) -> list[list[Any]]:
@@ -133,7 +138,22 @@ def notes(report: "Report") -> Iterator[Note]:
     for group in _grouped(missed, lambda each: each.reason):
         paths = [each.module_path for each in group]
         yield Note("not fused", "lora", group[0].reason, where=_labels(paths), paths=paths)
-    for group in _grouped(report.interruptions, lambda each: (each.kind, each.source_line)):
+    yield from _interruptions(
+        report.interruptions, hid_layers=not report.coverage or bool(report.coverage.missed)
+    )
+
+
+def _interruptions(entries: Sequence[Interruption], hid_layers: bool) -> Iterator[Note]:
+    """One step that Dynamo cannot trace shows again in every function around it."""
+    breaks = {each.reason for each in entries if each.kind == "graph break"}
+    shown = [
+        each for each in entries if each.kind != "not compiled" or (hid_layers and each.reason not in breaks)
+    ]
+    for group in _grouped(
+        shown, lambda each: (each.kind, each.reason if each.kind == "not compiled" else each.source_line)
+    ):
         first, times = group[0], sum(each.count for each in group)
-        reason = f"{first.reason} ({times} times)" if times > 1 else first.reason
+        reason = (
+            f"{first.reason} ({times} times)" if times > 1 and first.kind == "recompile" else first.reason
+        )
         yield Note(first.kind, "", reason, first.advice, source_line=short_line(first.source_line))

@@ -59,7 +59,8 @@ def _sections(report: "Report") -> Iterator[RenderableType]:
     notes = list(summary.notes(report))
     of_dynamo = [note for note in notes if not note.family]
     for note in [note for note in notes if note.family] + of_dynamo[:_MOST_INTERRUPTIONS]:
-        yield from ("", *_note(note))
+        yield ""
+        yield from _note(note)
     if hidden := len(of_dynamo[_MOST_INTERRUPTIONS:]):
         yield from ("", _line(f"and {hidden} more, in report.interruptions"))
 

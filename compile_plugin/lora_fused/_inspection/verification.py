@@ -16,7 +16,7 @@ from lora_fused_patterns import effects
 from lora_fused_patterns.excerpts import Excerpt
 from lora_fused_patterns.torch_internals import example, is_fake, storage_id
 
-from .comparison import Verdict, compare, edited, off_xla
+from .comparison import ReplacementError, Verdict, compare, edited, off_xla
 from .graphs import Check, Graph, parts_of, snapshot
 
 _log = logging.getLogger("lora_fused")
@@ -46,7 +46,7 @@ def _mismatch(failed: Sequence[Check], crash: Exception | None) -> str:
     if first.gradient_error is not None:
         what += f", and its gradients by {first.gradient_error:.1e}"
     if crash is not None:
-        what = f"raised {type(crash).__name__}: {crash}"
+        what = f"raised {crash}"
     where = f"{first.module_path} ({first.source_line})" if first.module_path else first.source_line
     others = f" {len(failed) - 1} more failed." if len(failed) > 1 else ""
     return (
@@ -80,7 +80,7 @@ class _Rehearsal:
     def run(self, args: Sequence[Any]) -> None:
         tensors = [each for each in args if isinstance(each, Tensor)]
         gpus = {tensor.device.index for tensor in tensors if tensor.is_cuda}
-        device = "xla" if any(tensor.is_xla for tensor in tensors) else "cpu"
+        device = "xla" if any(tensor.device.type == "xla" for tensor in tensors) else "cpu"
         autocast = torch.autocast("cpu", torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
         try:
             with torch.random.fork_rng(gpus), torch.no_grad(), autocast:
@@ -96,7 +96,7 @@ class _Rehearsal:
 
         def own(tensor: Tensor) -> Tensor:
             tensor = tensor.detach() if tensor.requires_grad else tensor
-            return tensor.cpu() if tensor.is_xla else tensor.clone() if is_written else tensor
+            return tensor.cpu() if tensor.device.type == "xla" else tensor.clone() if is_written else tensor
 
         users = list(node.users)
         position = nodes.index(node)
@@ -126,9 +126,7 @@ class _Rehearsal:
             return  # a subgraph that runs many times
         try:
             results, gradients = compare(excerpt, inputs)
-        except (IndexError, torch.OutOfMemoryError):
-            raise  # no fault of the rewrite's
-        except Exception as error:
+        except ReplacementError as error:
             if all(check.passed for own in self._checks.values() for check in own):
                 self.crash = error
             results, gradients = [Verdict(math.inf, False)], []

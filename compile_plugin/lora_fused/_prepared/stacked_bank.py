@@ -67,4 +67,5 @@ class _Link(torch.autograd.Function):
             for slot, parameter in ctx.trained.items()
         }
         compute_on_xla(list(parts.values()))
-        return None, None, None, *([parts[slot] for slot in ctx.used] or [None])
+        used: list[Tensor | None] = [parts[slot] for slot in ctx.used]
+        return None, None, None, *(used or [None])

@@ -30,6 +30,7 @@ def merge(*args: Any) -> tuple[Array, Array]:
         for each in (m.values, m.maxima, m.sums)
     )
     malformed: Any = False
+    assert maxima is not None
     if m.is_ragged:
         owners, malformed = _owners(m, len(maxima))
         maxima = jnp.where(lax.expand_dims(owners < 0, range(1, maxima.ndim)), -jnp.inf, maxima)

@@ -10,10 +10,28 @@ function shape(tag, attributes, ...children) {
   return made;
 }
 
+// Weights become lines in the box that reads them, or they would crowd out the calls.
+function simplified(boxes, withViews) {
+  const kept = [], standsFor = [], isRead = new Set(boxes.flatMap((box) => box.from));
+  for (const [i, box] of boxes.entries()) {
+    const reads = box.from.map((source) => standsFor[source]);
+    if (box.kind === "weight") {
+      standsFor.push(box);
+    } else if (box.kind === "view" && !withViews && (isRead.has(i) || typeof reads[0] === "number")) {
+      standsFor.push(reads[0]);
+    } else {
+      const [from, weights] = ["number", "object"].map((type) => [...new Set(reads)].filter((each) => typeof each === type));
+      standsFor.push(kept.push({ ...box, from, weights }) - 1);
+    }
+  }
+  return kept;
+}
+
 function measured(box) {
-  const lines = [box.title, ...box.weights.map((weight) => weight.join(" "))];
-  const types = box.type.split(/(?<=\]), /).filter(Boolean);
-  lines.push(...types.map((type) => (box.weights.length ? `\u2192 ${type}` : type)));
+  // A short list of weights is folded, to keep its box narrow.
+  const weights = box.weights.flatMap(({ title, type }) => (box.weights.length > 2 ? `${title} ${type}` : [title, ` ${type}`]));
+  const types = box.type.split(/(?<=\]), /).filter(Boolean).map((type) => (weights.length ? `\u2192 ${type}` : type));
+  const lines = [box.title, ...weights, ...types];
   const width = Math.max(...lines.map((line) => line.length)) * LETTER + 2 * PADDING;
   return { kind: box.kind, lines, width, height: lines.length * LINE + PADDING, above: [], below: [] };
 }
@@ -72,12 +90,12 @@ function arrange(layers) {
     for (const node of layer) node.x = 0;
     settle(layer);
   }
-  for (const side of ["below", "above", "below", "above"]) {
+  for (const side of ["below", "above", "below"]) {
     for (const layer of side === "above" ? layers : [...layers].reverse()) {
       for (const node of layer.filter((each) => each[side].length)) {
         node.x = node[side].reduce((sum, other) => sum + other.x, 0) / node[side].length;
       }
-      settle(layer.sort((a, b) => a.x - b.x));
+      settle(layer);
     }
   }
   let top = 2;
@@ -107,7 +125,8 @@ function drawBox({ kind, lines, x, top, width, height }) {
   return shape("g", { class: kind }, shape("rect", { x: left, y: top, width, height, rx: 4 }), ...texts);
 }
 
-function drawGraph(boxes) {
+function drawGraph(allBoxes, withViews) {
+  const boxes = simplified(allBoxes, withViews);
   const nodes = boxes.map(measured), layers = inLayers(boxes, nodes);
   const height = arrange(layers), all = layers.flat();
   const left = Math.min(...all.map((node) => node.x - node.width / 2)) - 2;
@@ -115,6 +134,6 @@ function drawGraph(boxes) {
   const drawn = shape("svg", { viewBox: `${left} 0 ${width} ${height}`, role: "img" },
     ...all.flatMap((node) => [...edges(node)]), ...nodes.map(drawBox));
   // It shrinks to fit while it stays legible, and then scrolls.
-  drawn.style.width = `clamp(${width * 0.8}px, 100%, ${width}px)`;
+  drawn.style.width = `clamp(${width * 0.7}px, 100%, ${width}px)`;
   return drawn;
 }

@@ -1,8 +1,9 @@
-// Builds the page. A row's drawings are made when it is opened, so a large model costs little.
+// Builds the page. Only the chosen place is drawn, so a large model costs little.
 
 const report = JSON.parse(document.getElementById("content").textContent);
 const LINES_AT_ONCE = 400;
 const filter = { words: [], family: "all" };
+let shownPlaces = [];
 const byId = (id) => document.getElementById(id);
 
 // Strings become text nodes, never markup.
@@ -32,53 +33,53 @@ function diffView(lines) {
   return view;
 }
 
-function side(title, boxes) {
-  const calls = boxes.filter((box) => box.kind !== "input").length;
+function side(title, boxes, code) {
+  const calls = boxes.filter((box) => !["input", "weight"].includes(box.kind)).length;
   const heading = element("h3", "", `${title}: ${calls} call${calls === 1 ? "" : "s"}`);
-  return element("div", "", heading, element("div", "canvas", drawGraph(boxes)));
+  return element("div", "", heading, element("div", "canvas", drawGraph(boxes, byId("views").checked)), diffView(code));
 }
 
-function placesView(places) {
-  const picker = element("select", "", ...places.map((place) => element("option", "", place.name)));
-  const facts = element("span"), body = element("div");
-  picker.setAttribute("aria-label", "Place");
-  picker.onchange = () => {
-    const place = places[picker.selectedIndex], drawing = report.drawings[place.drawing];
-    facts.replaceChildren(element("code", "", place.line), place.error && `, error ${place.error}`);
-    body.replaceChildren(
-      element("div", "sides", side("Before", drawing.before), side("After", drawing.after)),
-      element("h3", "", "The same as code"),
-      diffView(drawing.diff),
-    );
-  };
-  picker.onchange();
-  return [element("div", "picker", picker, facts), body];
+function showPlace() {
+  const place = shownPlaces[byId("place").selectedIndex], drawing = report.drawings[place.drawing];
+  byId("facts").replaceChildren(element("code", "", place.line), place.error && `, error ${place.error}`);
+  byId("sides").replaceChildren(side("Before", drawing.before, drawing.removed), side("After", drawing.after, drawing.added));
 }
 
-// `fill` is called on opening, and again if the filter changes while it is open.
-function foldable(className, title, fill) {
-  const detail = element("div", "detail");
-  const view = element("details", className, element("summary", "", ...title), detail);
-  view.refill = () => detail.replaceChildren(...(view.open && !view.hidden ? fill() : []));
-  view.ontoggle = view.refill;
-  return view;
+function choose(view) {
+  for (const other of byId("rows").children) other.setAttribute("aria-current", other === view);
+  byId("chosen").hidden = !view;
+  if (!view) return;
+  shownPlaces = view.places;
+  byId("meaning").textContent = view.meaning;
+  byId("place").replaceChildren(...shownPlaces.map((place) => element("option", "", place.name)));
+  showPlace();
 }
 
 function rowView(row) {
-  const found = () => row.places.filter((place) =>
-    matches(row.where, row.family, row.op, row.implementation, row.detail, place.path, place.name, place.line));
   const count = element("span");
-  const title = [
-    element("span", "where", row.where), count, element("span", "", `${row.family}: `, element("code", "", row.op)),
+  const view = element("button", row.failed ? "row failed" : "row",
+    element("code", "", row.where), count, element("span", "", `${row.family}: `, element("code", "", row.op)),
     ...[row.implementation, row.failed ? `${row.error}, a mismatch` : row.error || "\u2013", row.detail]
-      .map((text) => element("span", "", text)),
-  ];
-  const view = foldable(row.failed ? "row failed" : "row", title, () => placesView(found()));
-  view.update = () => {
-    count.textContent = found().length;
-    view.hidden = !found().length || !["all", row.family].includes(filter.family);
-    view.refill();
+      .map((text) => element("span", "", text)));
+  view.meaning = row.meaning;
+  view.onclick = () => {
+    choose(view);
+    byId("place").scrollIntoView({ block: "nearest" });
   };
+  view.update = () => {
+    view.places = row.places.filter((place) =>
+      matches(row.family, row.op, row.implementation, row.detail, place.path, place.name, place.line));
+    if (!view.places.length && matches(row.where)) view.places = row.places;
+    count.textContent = view.places.length;
+    view.hidden = !view.places.length || !["all", row.family].includes(filter.family);
+  };
+  return view;
+}
+
+function graphView({ title, diff }) {
+  const view = element("details", "", element("summary", "", title));
+  const fill = () => view.append(diff.length ? diffView(diff) : element("p", "", "Nothing in it was rewritten."));
+  view.addEventListener("toggle", fill, { once: true });
   return view;
 }
 
@@ -105,6 +106,8 @@ function applyFilter() {
     empty.hidden = views.some((view) => !view.hidden);
     empty.textContent = views.length ? "Nothing here matches." : message;
   }
+  const first = (wanted) => document.querySelector(`.row${wanted}:not([hidden])`);
+  choose(first('[aria-current="true"]') ?? first(".failed") ?? first(""));
 }
 
 function familyButton([family, count]) {
@@ -125,11 +128,9 @@ byId("findings").append(...report.findings.map((finding) =>
 byId("families").append(...Object.entries({ all: total, ...report.counts }).map(familyButton));
 byId("rows").append(...report.rows.map(rowView));
 byId("notes").append(...report.notes.map(noteView));
-byId("graphs").append(...report.graphs.map((graph) =>
-  foldable("", [graph.title], () => [graph.diff.length ? diffView(graph.diff) : "Nothing in it was rewritten."])));
+byId("graphs").append(...report.graphs.map(graphView));
 byId("whole").hidden = !report.graphs.length;
 byId("search").oninput = applyFilter;
-// What needs the reader's attention goes first.
-if (report.notes.length) byId("rewritten").before(byId("left"));
-(document.querySelector(".row.failed") ?? document.querySelector(".row"))?.setAttribute("open", "");
+if (report.notes.length) byId("rewritten").before(byId("left")); // what needs attention goes first
+byId("place").onchange = byId("views").onchange = showPlace;
 applyFilter();
