@@ -25,6 +25,7 @@ _CLASSES = {
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
     "FEATURE_EXTRACTION": "AutoModel",
 }
+_SAVED_TWICE = re.compile(r"\.(modules_to_save|original_module)\.")  # PEFT writes these, and skips them
 _CLASSIFIER = re.compile(r"\.(score|classifier|out_proj)\.weight$")
 
 
@@ -130,7 +131,8 @@ def _attach(model: Any, adapter: _Adapter, name: str, base: str) -> Any:
                 key = found[1].replace(f".{name}", "")
                 raise CommandError(f"{what}: {key} is {found[2]}, not {found[3]}") from error
             raise
-    for keys, fault in ((result.unexpected_keys, "has no place for"), (result.missing_keys, "also needs")):
+    strays = [key for key in result.unexpected_keys if not _SAVED_TWICE.search(key)]
+    for keys, fault in ((strays, "has no place for"), (result.missing_keys, "also needs")):
         if keys:
             raise CommandError(f"{what}: the model {fault} {keys[0].replace(f'.{name}', '')}")
     return model

@@ -9,7 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 _WRAPPERS = re.compile(
-    r"^(.*\.)?base_model\.model\.|^__import_\w+\.(this_thread\.)?|(?<![^.])_(orig_mod|lora_fused(\.operands)?)\."
+    r"^(.*\.)?(base_model\.model|__closure__\.\d+\.cell_contents)\."
+    r"|^__import_\w+\.(this_thread\.)?"
+    r"|(?<![^.])_(orig_mod|lora_fused(\.operands)?)\."
 )
 _Numbers = tuple[int, ...]
 
@@ -38,7 +40,7 @@ def fold(paths: Sequence[str]) -> list[tuple[str, list[int]]]:
     leaves: dict[tuple[str | None, ...], dict[str, dict[_Numbers, list[int]]]] = defaultdict(dict)
     for position, path in enumerate(paths):
         steps = short_path(path).split(".")
-        leaf = "" if _is_number(steps[-1]) else steps.pop()
+        leaf = "" if _is_number(steps[-1]) or not path else steps.pop()
         parent = tuple(None if _is_number(step) else step for step in steps)
         numbers = tuple(int(step) for step in steps if _is_number(step))
         leaves[parent].setdefault(leaf, {}).setdefault(numbers, []).append(position)

@@ -133,7 +133,8 @@ function drawGraph(allBoxes, withViews) {
   const width = Math.max(...all.map((node) => node.x + node.width / 2)) + 2 - left;
   const drawn = shape("svg", { viewBox: `${left} 0 ${width} ${height}`, role: "img" },
     ...all.flatMap((node) => [...edges(node)]), ...nodes.map(drawBox));
-  // It shrinks to fit while it stays legible, and then scrolls.
-  drawn.style.width = `clamp(${width * 0.7}px, 100%, ${width}px)`;
+  // It shrinks to fit while it stays legible, and then scrolls. A click gives its full size.
+  drawn.style.setProperty("--width", `${width}px`);
+  drawn.onclick = () => drawn.classList.toggle("zoomed");
   return drawn;
 }
