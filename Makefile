@@ -14,7 +14,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist worksteal
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 test-xla: .venv-xla/installed
 	$(ON_XLA) -m pytest -n 2 --dist worksteal tests/xla $(ARGS)

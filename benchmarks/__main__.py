@@ -12,7 +12,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from . import embedding, generate, layer, merge, model, peers, results, train, xla
+from . import embedding, generate, layer, merge, model, peers, results, rewriting, train, xla
 from .workers import measure
 
 SECTIONS = {
@@ -31,9 +31,10 @@ SECTIONS = {
     "dora": lambda tuned: model.jobs(model.DORA, tuned),
     "cpu": lambda tuned: model.jobs(model.CPU, tuned=False),
     "cpu-prepared": lambda tuned: model.jobs(model.PREPARED_CPU, tuned=False),
+    "pass": lambda tuned: rewriting.jobs(),
     "xla": lambda tuned: xla.jobs(),
 }
-ON_CPU = {"cpu", "cpu-prepared"}
+ON_CPU = {"cpu", "cpu-prepared", "pass"}
 ON_GPU = SECTIONS.keys() - ON_CPU - {"xla"}
 PEERS = {"vllm": {"layer", "sweep", "merge"}, "flashinfer": {"merge"}, "flag_gems": {"embedding"}}
 

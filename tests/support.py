@@ -93,6 +93,15 @@ def in_float64(model):
     return copy.deepcopy(model).double()
 
 
+def repeatable(**settings):
+    """Hypothesis' settings and seed: the same examples on every run, unless SEED names others."""
+    import hypothesis  # the XLA and GPU environments may lack it
+
+    ignored = list(hypothesis.HealthCheck)
+    given = hypothesis.settings(deadline=None, database=None, suppress_health_check=ignored, **settings)
+    return given, hypothesis.seed(int(os.environ.get("SEED", "0")))
+
+
 def run_python(code, **environment):
     environment = {**os.environ, **environment}
     return subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)

@@ -47,9 +47,12 @@ def ddp():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         report = check_data_parallel(
-            lambda m: torch.compile(with_tiny_buckets(m), backend="lora_fused", options=QUICK)
+            lambda m: torch.compile(
+                with_tiny_buckets(m), backend="lora_fused", options=QUICK | {"verify": True}
+            )
         )
     cut = sum("between A and B" in each.reason for each in report.declined)
+    assert len(report.checks) == len(report.rewrites), report
     assert cut and cut + report.counts["lora"] == 3, report
     assert sum("between A and B" in str(each.message) for each in caught) == 1
 
@@ -85,7 +88,9 @@ def tensor_parallel():
     ]
     with lora_fused.capture() as report:
         got, want = (
-            torch.compile(mlp, backend="lora_fused", options=QUICK, fullgraph=True)(*spread).full_tensor(),
+            torch.compile(mlp, backend="lora_fused", options=QUICK | {"verify": True}, fullgraph=True)(
+                *spread
+            ).full_tensor(),
             mlp(*plain),
         )
     for out in (got, want):
@@ -94,6 +99,7 @@ def tensor_parallel():
     assert [(r.implementation, "with the base" in r.detail) for r in report.rewrites] == [
         ("on each rank's shards", True)
     ] * 2, report
+    assert [check.gradient_error < 1e-5 for check in report.checks] == [True] * 2
 
 
 CHECKS = (ddp, fsdp, tensor_parallel)

@@ -29,7 +29,7 @@ def launch_embeddings_and_merges(card):
     from lora_fused_kernels.merge.gpu import launches
     from lora_fused_kernels.merge.problem import Merge
 
-    heads.hardware = lambda device: card
+    heads.hardware = lookup.hardware = lambda device: card
     table, tokens = torch.empty(64, 4096, dtype=torch.bfloat16), torch.zeros(300, dtype=torch.int32)
     bank, x = torch.empty(4096, 2, 64).permute(1, 2, 0), table[:1].expand(300, -1).contiguous()
     lookup.lookup([table, table], [64, 64], 64, tokens.long(), None, tokens[:64], table.dtype)
@@ -80,7 +80,7 @@ def build_everything(name):
     driver.get_current_target.return_value = GPUTarget(backend, architecture, warp)
     triton.runtime.driver.set_active(driver)
     nvidia = backend == "cuda"
-    card = hardware.Hardware(132, shared * 1024, nvidia, nvidia and architecture >= 90)
+    card = hardware.Hardware(132, shared * 1024, nvidia, nvidia and architecture >= 90, nvidia)
     gather_matmul.hardware = launches.hardware = lambda device: card
     built = []
 

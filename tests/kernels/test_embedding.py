@@ -22,7 +22,11 @@ def test_any_width_and_shape(backend, shape, width):
     assert torch.equal(ops.embedding(base, tokens.int()), base[tokens])
 
 
-def test_strides_dtypes_and_an_index_for_each_sequence(backend):
+@pytest.mark.parametrize("selects_pointers", [True, False], ids=["nvidia", "amd"])
+def test_strides_dtypes_and_an_index_for_each_sequence(backend, selects_pointers, monkeypatch):
+    kernels = pytest.importorskip("lora_fused_kernels.embedding.gpu.lookup")
+    card = kernels.hardware(torch.device(DEVICE))._replace(selects_pointers=selects_pointers)
+    monkeypatch.setattr(kernels, "hardware", lambda device: card)
     tokens, ids = randint(0, 7, 6, 4).T, ints(1, -1, 0, 2)[:, None]
     base, tables = randn(24, 7).T, randn(7, 3, 48).half().transpose(0, 1)[..., ::2]
     want = torch.cat([tables.float(), base[None]])[ids, tokens]

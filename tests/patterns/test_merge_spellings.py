@@ -241,7 +241,7 @@ def test_symbolic_sizes(spelling):
 
 def test_under_inductor():
     def several(v, s):
-        return [each(v, s) for each in (softmax, chain, ragged)], sigmoid(v[0], s[0], v[1], s[1])
+        return [each(v, s) for each in (softmax, chain, ragged)], sigmoid(v[2], s[2], v[3], s[3])
 
     assert_merged(compare(several, inputs, grad=True, options={"strict": True}), 4)
 

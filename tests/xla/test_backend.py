@@ -5,6 +5,7 @@ import torch
 
 import lora_fused
 import support
+from lora_fused_kernels.lora import reference
 from support import assert_close, compare, outcome
 from tests.patterns import test_embedding_spellings as embedding
 from tests.patterns import test_lora_spellings as lora
@@ -47,6 +48,22 @@ def test_inputs_that_start_as_clones_are_told_apart_later():
     va, sa, vb, sb = to_xla(inputs)
     fast(va, sa, va.clone(), sa.clone())
     assert_close(to_cpu(fast(va, sa, vb, sb)), merge.sigmoid(*inputs))
+
+
+def test_verify_takes_its_reference_from_the_cpu(monkeypatch):
+    function, draw = SPELLINGS["lora-siblings"]
+    with lora_fused.capture() as report:
+        fast = torch.compile(function, backend="lora_fused", options=STRICT | {"verify": True})
+        outcome(fast, to_xla(draw()), grad=True)
+    assert len(report.checks) == len(report.rewrites) > 1
+    assert all(0 < check.gradient_error < 1e-5 for check in report.checks)
+    assert "lora_fused.project" in report._repr_html_()
+
+    torch.compiler.reset()
+    right = reference.add_to_bases
+    monkeypatch.setattr(reference, "add_to_bases", lambda p, deltas: right(p, [d * 1.01 for d in deltas]))
+    with pytest.raises(RuntimeError, match="verify: the lora rewrite"):
+        fast(*to_xla(draw()))
 
 
 def test_float64_is_declined():

@@ -14,6 +14,7 @@ class Hardware(NamedTuple):
     shared_memory: int
     tf32: bool
     dependent_launch: bool
+    selects_pointers: bool = True  # AMD's compiler fails on a choice between two tensors' pointers
 
 
 class Tiles(NamedTuple):
@@ -30,7 +31,7 @@ def hardware(device: torch.device) -> Hardware:
         return Hardware(8, 64 * 1024, tf32=False, dependent_launch=False)
     card: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        return Hardware(card.multi_processor_count, 64 * 1024, tf32=False, dependent_launch=False)
+        return Hardware(card.multi_processor_count, 64 * 1024, False, False, selects_pointers=False)
     shared = card.shared_memory_per_block_optin
     return Hardware(card.multi_processor_count, shared, card.major >= 8, card.major >= 9)
 

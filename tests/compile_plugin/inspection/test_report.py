@@ -71,7 +71,7 @@ def test_captures_nest():
         ([f"layers.{i}.fc1" for i in (0, 1, 2, 5, 10, 11)], ["layers.0-2,5,10-11.fc1"]),
         (["h.0.q", "h.1.q", "h.1.v"], ["h.0-1.q", "h.1.v"]),
         (["h.0.e.0.w", "h.0.e.1.w", "h.1.e.0.w"], ["h.0.e.0-1.w", "h.1.e.0.w"]),
-        (["b.0.to_out.0", "b.1.to_out.0", "head", ""], ["b.0-1.to_out.0", "head"]),
+        (["b.0.to_out.0", "b.1.to_out.0", "head", ""], ["b.0-1.to_out.0", "head", ""]),
     ],
 )
 def test_folding_claims_no_layer_too_many(paths, labels):

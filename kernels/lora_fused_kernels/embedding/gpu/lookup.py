@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...gpu.hardware import ceil_div, launch, power_of_two, table
+from ...gpu.hardware import ceil_div, hardware, launch, power_of_two, table
 
 _TILE_BYTES = 4096
 
@@ -45,6 +45,7 @@ def lora_fused_lookup(
     addressed: tl.tensor,
     slot_count: tl.tensor,
     LEADS: tl.constexpr,
+    SHARES_LOADS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -76,13 +77,13 @@ def lora_fused_lookup(
         mine = tl.zeros_like(inside)
         row = place
         for i in tl.static_range(len(tables)):
-            if tables[i].dtype == tables[LEADS[kind]].dtype:
+            if (tables[i].dtype == tables[LEADS[kind]].dtype) if SHARES_LOADS else (i == kind):
                 here = (row >= 0) & (row < counts[i])
                 if part_lengths is None:
                     offset = row * row_strides[i]
                 else:
                     offset = row // part_lengths[i] * part_strides[i] + row % part_lengths[i] * row_strides[i]
-                row_ptr = tl.where(here, tables[i] + offset, row_ptr)
+                row_ptr = tl.where(here, tables[i] + offset, row_ptr) if SHARES_LOADS else tables[i] + offset
                 if column_strides is not None:
                     step = tl.where(here, column_strides[i], step)
                 mine |= here
@@ -114,7 +115,8 @@ def lookup(
     tables, counts = zip(
         *((each, count) for each, count in zip(tables, counts, strict=True) if count), strict=True
     )
-    dtypes = [each.dtype for each in tables]
+    dtypes, shares_loads = [each.dtype for each in tables], hardware(places.device).selects_pointers
+    leads = sorted(set(map(dtypes.index, dtypes))) if shares_loads else range(len(tables))
 
     tile = _TILE_BYTES // dtype.itemsize
     block_d = min(power_of_two(width), tile)
@@ -130,7 +132,7 @@ def lookup(
         places.contiguous(), None if slots is None else slots.contiguous(),
         replaced.contiguous() if replaced is not None and replaced_count else None,
         out, found, tokens, replaced_count, addressed, slot_count,
-        LEADS=table(tuple(sorted(set(map(dtypes.index, dtypes))))), WIDTH=width,
+        LEADS=table(tuple(leads)), SHARES_LOADS=shares_loads, WIDTH=width,
         BLOCK_T=block_t, BLOCK_D=block_d, BLOCK_R=min(max(32, power_of_two(replaced_count)), 2048 // block_t),
         sanitize_overflow=False,
     )  # fmt: skip

@@ -1,0 +1,1 @@
+"""Random programs for the rules, written as source so that a failure can be read."""
