@@ -1,7 +1,7 @@
 """Adds nodes to a graph. Each is run on fake values as it is made, so a mistake shows before any edit."""
 
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import sympy
@@ -11,14 +11,24 @@ from torch import fx
 from .canonical import Integers, Select, Value
 from .network import Axis, Factor, Labels
 from .sizes import Size, memory_order, shape_of
-from .torch_internals import example, symbolic
+from .torch_internals import example, registered_name, storage_id, symbolic, up_to_date
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
 
 class Builder:
-    def __init__(self, anchor: fx.Node, inputs: Sequence[Factor], made: dict[Hashable, Any]) -> None:
-        """New nodes go before `anchor`. `made` holds what earlier matches built for later ones to use."""
+    def __init__(
+        self,
+        anchor: fx.Node,
+        inputs: Sequence[Factor],
+        made: dict[Hashable, Any],
+        fleeting: Collection[int | None],
+    ) -> None:
+        """New nodes go before `anchor`. `made` holds what earlier matches built for later ones to use.
+
+        `fleeting` is memory that changes before the backward pass, so that our ops must save copies of it.
+        """
+        self._fleeting = fleeting
         self.created: list[fx.Node] = []
         self.made: dict[Hashable, Any] = {}
         self._anchor = anchor
@@ -27,6 +37,8 @@ class Builder:
 
     def call(self, target: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> fx.Node:
         """A string names a method of the first argument."""
+        if self._fleeting and (registered_name(target) or "").startswith("lora_fused."):
+            args, kwargs = fx.node.map_arg((args, kwargs), self._lasting)
         values, named = fx.node.map_arg((args, kwargs), example)
         graph = self._anchor.graph
         with graph.inserting_before(self._anchor):
@@ -40,6 +52,9 @@ class Builder:
         node.meta["example_value"] = result
         self.created.append(node)
         return node
+
+    def _lasting(self, node: fx.Node) -> fx.Node:
+        return self.call("clone", node) if storage_id(example(node)) in self._fleeting else node
 
     def call_for_two(self, target: Callable[..., Any], *args: Any) -> tuple[fx.Node, fx.Node]:
         both = self.call(target, *args)
@@ -60,7 +75,7 @@ class Builder:
         return node if example(node).dtype == dtype else self.call("to", node, dtype)
 
     def reshape(self, node: fx.Node, shape: Sequence[Size]) -> fx.Node:
-        if shape_of(example(node)) == tuple(shape):
+        if shape_of(example(node)) == tuple(map(up_to_date, shape)):
             return node
         if sum(not isinstance(size, int) for size in shape) == 1:
             return self.call("reshape", node, [size if isinstance(size, int) else -1 for size in shape])
@@ -101,6 +116,7 @@ class Builder:
 
     def size(self, size: Size) -> fx.Node | int:
         """A symbolic size as a node, read from an input or built from the graph's symbols."""
+        size = up_to_date(size)
         if isinstance(size, int | sympy.Integer):
             return int(size)
         inputs = [factor.value.node for factor in self._inputs if factor.value.node is not None]

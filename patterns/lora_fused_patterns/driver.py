@@ -15,7 +15,7 @@ from .excerpts import Cutter, Excerpt
 from .lora.rule import find_lora
 from .merge.rule import find_merges
 from .reasons import Reason
-from .region import late_inputs
+from .region import late_inputs, overwritten_later
 from .rule import Declined, Match, Rewrite, Rule, module_path, source_line
 from .sizes import shape_of
 from .torch_internals import example, faking, is_dynamo_signal
@@ -95,7 +95,7 @@ class _Pass:
         for node in late_inputs(view, region):
             anchor.prepend(node)
             view.position[node] = region.position - 1
-        builder = Builder(anchor, region.inputs, self._made)
+        builder = Builder(anchor, region.inputs, self._made, overwritten_later(view, region))
         try:
             with faking(view.graph):
                 results = match.emit(builder)
@@ -104,7 +104,7 @@ class _Pass:
                     for new, root in zip(results, region.roots, strict=True)
                 ]
             for node, root in zip(nodes, region.roots, strict=True):
-                if (shape_of(example(node)), example(node).dtype) != (root.shape, root.dtype):
+                if (shape_of(example(node)), example(node).dtype) != (shape_of(root.example), root.dtype):
                     raise ValueError(f"it built {example(node)} in place of {root.example}")
         except Exception as error:
             for node in reversed(builder.created):

@@ -11,7 +11,7 @@ from . import effects, reasons
 from .canonical import Integers, Select, Value
 from .network import Factor
 from .reasons import Reason
-from .torch_internals import is_plain_tensor, is_readable
+from .torch_internals import is_plain_tensor, is_readable, storage_id
 from .view import GraphView
 
 
@@ -74,6 +74,19 @@ def late_inputs(view: GraphView, region: Region) -> list[fx.Node]:
     for node in list(needed):
         needed |= nx.ancestors(later, node)
     return sorted(needed, key=view.position.__getitem__)
+
+
+def overwritten_later(view: GraphView, region: Region) -> set[int | None]:
+    """The inputs' memory that the graph goes on to change, if a backward pass may need it."""
+    if not any(root.example.requires_grad for root in region.roots):
+        return set()
+    dropped = {value for value in region.values() if value.is_write}
+    end = len(view.values)
+    return {
+        storage_id(value.example)
+        for value in (factor.value for factor in region.inputs if factor.value.is_tensor)
+        if not dropped.issuperset(view.writes_between(value, region.position - 1, end))
+    }
 
 
 def _can_move(value: Value) -> bool:

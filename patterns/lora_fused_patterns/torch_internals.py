@@ -39,6 +39,12 @@ def symbolic(size: int | torch.SymInt) -> Any:
     return int(expression) if expression.is_number else expression
 
 
+def up_to_date(size: Any) -> Any:
+    """A size that was read earlier. A fake call since may have found two symbols equal, and dropped one."""
+    mode = None if isinstance(size, int) else torch._guards.detect_fake_mode()
+    return size if mode is None or mode.shape_env is None else mode.shape_env.replace(size)
+
+
 def layout_now(fake: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype] | None:
     """Its sizes, strides and dtype in the call being traced, with no guard. None if data decides them."""
     numbers: list[Any] = [

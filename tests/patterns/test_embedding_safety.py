@@ -174,3 +174,13 @@ def test_a_frozen_table_gets_no_gradient_of_its_size():
     assert_close(rows.grad, torch.full((1, WIDTH), 2.0, device=DEVICE))
     shapes = [shape for event in profile.events() for shape in event.input_shapes]
     assert [1, WIDTH] in shapes and [5000, WIDTH] not in shapes
+
+
+def test_a_symbol_that_the_rewrite_itself_finds_equal_to_another():
+    def function(tokens, table, rows):
+        table = table.clone()
+        table[[4, 0, 9]] = rows
+        return F.embedding(tokens, table)
+
+    report = compare(function, lambda: (randint(0, 13, 2, 1, 3), randn(13, 33), randn(3, 33)), dynamic=True)
+    assert report.counts["embedding"] == 1

@@ -270,3 +270,16 @@ def test_one_row_of_a_batch_is_no_bank():
         return F.linear(x[[1]], weight)
 
     assert not compare(function, lambda: (randn(4, 6, 16), randn(50, 16))).rewrites
+
+
+def test_a_bank_that_changes_before_the_backward_pass():
+    def function(x, a, b, ids):
+        y = torch.einsum("tr,tor->to", torch.einsum("ti,tri->tr", x, a[ids]), b[ids])
+        with torch.no_grad():
+            a.neg_()  # eager has saved the rows that it gathered
+        return y
+
+    def draw():
+        return randn(5, 32), randn(3, 4, 32), randn(3, 32, 4), ints(0, 1, 2, 0, 1)
+
+    assert compare(function, draw, grad=True).counts["lora"] == 1

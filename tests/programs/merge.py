@@ -60,7 +60,7 @@ def ragged(p, rows, width, inner):
     weights = p.let(f"({s} - {top}[{owners}]).exp()")
     add = p.pick("index_add", "index_add_")
     total = p.let(f"{s}.new_zeros(4, 2).{add}(0, {owners}, {weights})")
-    summed = p.let(f"{v}.new_zeros(4, 2, {width}).{add}(0, {owners}, {v} * {weights}[..., None])")
+    summed = p.let(f"{v}.new_zeros(4, *{v}.shape[1:]).{add}(0, {owners}, {v} * {weights}[..., None])")
     return p.let(f"{summed} / {total}[..., None]"), p.let(f"{top} + {total}.log()")
 
 

@@ -116,7 +116,11 @@ def rows(report: "Report") -> list[Row]:
             checks = [place.check for place in own if place.check]
             line = _telling_line(own[0].rewrite)
             failed = any(not check.passed for check in checks)
-            found.append(Row(" ".join(filter(None, (label, line))), own, largest_error(checks), failed))
+            found.append(
+                Row(
+                    " ".join(filter(None, (label, line))) or "(no source)", own, largest_error(checks), failed
+                )
+            )
     return sorted(
         found, key=lambda row: (FAMILIES.index(row.places[0].rewrite.family), order[id(row.places[0])])
     )
