@@ -88,8 +88,9 @@ class Cutter:
         def leads_to_an_input(node: fx.Node, steps: int = _MOST_STEPS_BACK) -> bool:
             if node in new_inputs or not steps or not self._is_plumbing(node):
                 return node in new_inputs
-            sources = [*node.all_input_nodes, *(self._writes_to(node) if _owns_memory(node) else ())]
-            return not sources or any(leads_to_an_input(source, steps - 1) for source in sources)
+            read = [] if effects.reads_only_metadata(node) else node.all_input_nodes
+            sources = [*read, *(self._writes_to(node) if _owns_memory(node) else ())]
+            return not node.all_input_nodes or any(leads_to_an_input(source, steps - 1) for source in sources)
 
         calls = {node for node in inside if effects.written(node)}
         reads = [(source, call) for call in calls for source in call.all_input_nodes]
@@ -115,7 +116,7 @@ class Cutter:
 
     def _is_plumbing(self, node: fx.Node) -> bool:
         value = self._values.get(node)
-        if value is None or value.contracts or effects.reads_only_metadata(node):
+        if value is None or value.contracts:
             return False
         return value.op is not None or effects.is_cheap_and_pure(node)
 

@@ -27,6 +27,8 @@ def files(tmp_path_factory):
         path = shutil.copytree(root / "sql", root / name) / file
         path.write_bytes(path.read_bytes()[:100])
     (shutil.copytree(root / "sql", root / "bare") / "adapter_model.safetensors").unlink()
+    path = shutil.copytree(root / "sql", root / "quoted") / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"r": "4"}))
     return root
 
 
@@ -79,7 +81,8 @@ def test_a_mismatch_is_saved_and_fails(monkeypatch, tmp_path):
         ("base --adapter sql/adapter_config.json", "is a file; give its folder"),
         ("base --adapter bare", "has no adapter_model.safetensors"),
         ("base --adapter cut", "adapter 'cut': its weights: "),
-        ("base --adapter garbled", "adapter 'garbled': adapter_config.json: "),
+        ("base --adapter garbled", "adapter 'garbled': adapter_config.json: expected JSON"),
+        ("base --adapter quoted", "r: expected an integer, got '4'"),
         (
             "base --adapter wide/a0",
             r"does not fit 'base': \S+q_proj.lora_B.weight is \[64, 4\], not \[48, 4\]",

@@ -1,3 +1,5 @@
+import math
+
 import torch
 
 
@@ -44,9 +46,11 @@ def write(p):
     x = p.given("x", *shape, width)
     low = 0 if style == "bank" else -1
     ids = p.given("ids", rows, dtype=p.pick(torch.int64, torch.int32), low=low, high=count)
-    p.places = p.pick(1, 2, 3)
-    for _ in range(p.places):
+    p.places = siblings = p.pick(1, 2, 3)
+    for _ in range(siblings):
         features, rank = p.pick(width, 20), p.pick(4, 1, 3, 8)
+        if rank == 1 and math.prod(shape[1:]) == 1 and (rows == 1 or (style == "rows" and rows < 5)):
+            p.places -= 1  # the product is then a single number, which the rule takes for a scale
         total = linear(p, x, features, width, p.dtype) if p.pick(True, False) else None
         total = total or p.let(f"{p.given('y', *shape, features)} * 1.5")
         for slot in range({"masks": count, "rows": min(rows, 2)}.get(style, 1)):

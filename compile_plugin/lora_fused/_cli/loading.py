@@ -1,6 +1,7 @@
 """A user's model and adapters, from folders or the Hub, and a batch for them."""
 
 import argparse
+import json
 import os
 import re
 import sys
@@ -62,10 +63,24 @@ def _located(source: str, kind: str, needs: str) -> str:
     return f"the {kind} {source!r} is no folder, and does not load from the Hub"
 
 
+def _read_config(source: str) -> Any:
+    """PEFT reads it, so that we accept what the user's program would."""
+    try:
+        config = peft.PeftConfig.from_pretrained(source)
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"expected JSON in UTF-8, with no comments or byte order mark: {error}") from error
+    except KeyError as error:
+        raise ValueError(f"peft_type: expected a kind such as 'LORA', got {error}") from error
+    for key, kind in (("r", int), ("lora_alpha", int | float), ("lora_dropout", int | float)):
+        if not isinstance(value := getattr(config, key, 0), kind):
+            raise ValueError(f"{key}: expected {'an integer' if kind is int else 'a number'}, got {value!r}")
+    return config
+
+
 def _read_adapter(source: str) -> _Adapter:
     what = _located(source, "adapter", "adapter_config.json")
     with failing_as(f"{what}: adapter_config.json"):
-        config = peft.PeftConfig.from_pretrained(source)
+        config = _read_config(source)
     files = ("adapter_model.safetensors", "adapter_model.bin")
     if os.path.isdir(source) and not any(os.path.isfile(os.path.join(source, name)) for name in files):
         raise CommandError(f"the adapter folder {source!r} has no {files[0]}")

@@ -74,7 +74,8 @@ def _label(parent: Sequence[str | None], block: list[_Numbers], leaves: list[str
     steps = [_ranges(sorted(set(next(columns)))) if step is None else step for step in parent]
     if len(leaves) == 1 or not steps:
         return ".".join([*steps, *filter(None, [", ".join(leaves)])])
-    return f"{'.'.join(steps)}: {', '.join(leaf.removesuffix('_proj') or 'itself' for leaf in leaves)}"
+    common = "_proj" if all(leaf.endswith("_proj") for leaf in leaves) else ""
+    return f"{'.'.join(steps)}: {', '.join(leaf.removesuffix(common) or 'itself' for leaf in leaves)}"
 
 
 def _ranges(numbers: list[int]) -> str:

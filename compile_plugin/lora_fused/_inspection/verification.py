@@ -47,7 +47,11 @@ def _mismatch(failed: Sequence[Check], crash: Exception | None) -> str:
         what += f", and its gradients by {first.gradient_error:.1e}"
     if crash is not None:
         what = f"raised {crash}"
-    where = f"{first.module_path} ({first.source_line})" if first.module_path else first.source_line
+    where = (
+        f"{first.module_path} ({first.source_line})"
+        if first.module_path
+        else first.source_line or "one place"
+    )
     others = f" {len(failed) - 1} more failed." if len(failed) > 1 else ""
     return (
         f"lora_fused: verify: the {first.family} rewrite at {where} {what}.{others} "
