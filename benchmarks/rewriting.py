@@ -24,7 +24,7 @@ def _traced(layers: int, prepared: bool) -> fx.GraphModule:
     shape = LlamaConfig(
         vocab_size=128, hidden_size=64, intermediate_size=128, num_hidden_layers=layers, num_attention_heads=4
     )
-    model = add_random_adapters(AutoModelForCausalLM.from_config(shape), {"a": 4, "b": 4})
+    model = add_random_adapters(AutoModelForCausalLM.from_config(shape), {"sql": 4, "chat": 4})
     inputs: dict[str, Any] = {"input_ids": torch.randint(128, (2, 4)), "use_cache": False}
     graphs = []
 
@@ -33,7 +33,7 @@ def _traced(layers: int, prepared: bool) -> fx.GraphModule:
         return graph.forward
 
     if prepared:
-        lora_fused.compile(model, backend=keep, fullgraph=True)(**inputs, adapter_names=["a", "b"])
+        lora_fused.compile(model, backend=keep, fullgraph=True)(**inputs, adapter_names=["sql", "chat"])
     else:
         torch.compile(model, backend=keep, fullgraph=True)(**inputs)
     return graphs[0]

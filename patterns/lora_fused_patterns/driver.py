@@ -41,9 +41,10 @@ def rewrite(
     for name, part in module.named_modules():
         if isinstance(part, fx.GraphModule):
             cutter = Cutter(name, part.graph) if with_excerpts else None
+            view = None
             for family, rule in RULES.items():
                 if family not in disable:
-                    _Pass(part, family, strict, outcome, cutter).run(rule)
+                    view = _Pass(part, family, strict, outcome, cutter).run(rule, view)
     return outcome
 
 
@@ -59,13 +60,14 @@ class _Pass:
         self._replaced: set[Value] = set()
         self._still_read: set[Value] = set()
 
-    def run(self, rule: Rule) -> None:
+    def run(self, rule: Rule, view: GraphView | None) -> GraphView | None:
+        """Takes and returns a view of the graph, as long as that is still true to it."""
         try:
-            view = GraphView(self._module.graph)
+            view = view or GraphView(self._module.graph)
             findings = rule(view, lambda value, error: self._fail(value.origin, error))
         except Exception as error:
             self._fail(next(iter(self._module.graph.nodes)), error)
-            return
+            return None
         for value, reason in findings.misses:
             self._decline(value.origin, reason)
         if self._cutter:
@@ -76,6 +78,7 @@ class _Pass:
             self._sweep(view)
             self._module.graph.lint()
             self._module.recompile()
+        return None if findings.matches else view
 
     def _decline(self, node: fx.Node, reason: Reason) -> None:
         where = module_path(node), source_line(node)

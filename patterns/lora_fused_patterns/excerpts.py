@@ -95,6 +95,11 @@ class Cutter:
         calls = {node for node in inside if effects.written(node)}
         reads = [(source, call) for call in calls for source in call.all_input_nodes]
         reads += [(root.node, root.origin.next) for root in region.roots if root.node is not None]
+        # The rule may read an input as it was before writes that stay for others.
+        looked_through = {
+            value.node: [w.origin for w in self._view.writes_between(value, value.position, region.position)]
+            for value in (factor.value for factor in region.inputs if factor.value.is_tensor)
+        }
         inputs = set()
         while reads:
             node, reader = reads.pop()
@@ -102,9 +107,10 @@ class Cutter:
             belongs = node not in new_inputs and (node in inside or leads_to_an_input(node))
             if node in self._original and not belongs:
                 inputs.add(node)
-                continue
-            writes = (write for write in self._writes_to(node) if write < reader and _owns_memory(node))
-            for call in {node, *writes} - calls:
+                needed = [write for write in looked_through.get(node, ()) if write < reader]
+            else:
+                needed = [node, *(w for w in self._writes_to(node) if w < reader and _owns_memory(node))]
+            for call in set(needed) - calls:
                 calls.add(call)
                 reads += [(source, call) for source in call.all_input_nodes]
         return calls, inputs

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import networkx as nx
 from torch import fx
 
 from . import effects, reasons
@@ -67,12 +66,13 @@ def unreadable_input(region: Region, takes_dtensors: bool = False) -> Reason | N
 def late_inputs(view: GraphView, region: Region) -> list[fx.Node]:
     """The nodes that must move up for the new call to see its inputs, in order. A root here is a cycle."""
     position = region.position
-    later = nx.subgraph_view(view.dataflow, filter_node=lambda node: view.position[node] >= position)
-    needed = {
-        f.value.origin for f in region.inputs if f.value.own_node is not None and f.value.origin in later
-    }
-    for node in list(needed):
-        needed |= nx.ancestors(later, node)
+    waiting = [factor.value.origin for factor in region.inputs if factor.value.own_node is not None]
+    needed = set()
+    # networkx's `ancestors` counts the whole graph first, which would make the pass quadratic.
+    while waiting:
+        if view.position[node := waiting.pop()] >= position and node not in needed:
+            needed.add(node)
+            waiting += view.dataflow.predecessors(node)
     return sorted(needed, key=view.position.__getitem__)
 
 
