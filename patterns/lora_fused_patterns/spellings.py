@@ -150,15 +150,21 @@ def _movedim(call: Call, input: Value, source: Any, destination: Any) -> Op | No
     return permute(call, input, order)
 
 
-@reads("t")
+# torch 2.14 traces `.T` and `.mT` as these ATen operators, and earlier releases as `getattr`.
+@reads("t", "numpy_T")
 def _reverse_axes(call: Call, input: Value) -> Op | None:
     return permute(call, input, range(len(input.shape))[::-1])
+
+
+@reads("mT")
+def _transpose_matrices(call: Call, input: Value) -> Op | None:
+    return _transpose(call, input, -1, -2)
 
 
 @reads("getattr")
 def _attribute(call: Call, input: Any, name: str) -> Op | None:
     if name == "mT":
-        return _transpose(call, input, -1, -2)
+        return _transpose_matrices(call, input)
     return _reverse_axes(call, input) if name == "T" else None
 
 

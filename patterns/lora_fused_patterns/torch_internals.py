@@ -349,7 +349,7 @@ class DynamoNews:
                 yield "recompile limit", each.recompile_reason, line
             elif each.fail_type:
                 yield "not compiled", str(each.fail_reason), line
-            elif each.recompile_reason:
+            elif each.recompile_reason and "BACKEND_MATCH" not in each.recompile_reason:  # another compiler's
                 yield "recompile", each.recompile_reason, line
 
 

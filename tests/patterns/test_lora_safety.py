@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import lora_fused
-from support import QUICK, assert_close, compare, fused_calls, ints, matmuls_left, randint, randn
+from support import QUICK, assert_close, called, compare, fused_calls, ints, matmuls_left, randint, randn
 
 CASES = {}
 
@@ -283,3 +283,11 @@ def test_a_bank_that_changes_before_the_backward_pass():
         return randn(5, 32), randn(3, 4, 32), randn(3, 32, 4), ints(0, 1, 2, 0, 1)
 
     assert compare(function, draw, grad=True).counts["lora"] == 1
+
+
+def test_transposes_as_torch_2_14_traces_them():
+    def function(x, a, b):
+        return x @ torch.ops.aten.numpy_T(a) @ torch.ops.aten.mT(b)
+
+    report = compare(function, lambda: (randn(6, 32), randn(4, 32), randn(24, 4)), grad=True)
+    assert report.counts["lora"] == 1 and not {"numpy_T", "mT"} & set(called(report, "after"))
