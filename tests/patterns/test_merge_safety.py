@@ -200,3 +200,16 @@ def test_an_owner_out_of_range_is_an_error(owner):
 
     with pytest.raises(IndexError, match=f"owner {owner} is out of range"):
         torch.compile(function, backend="lora_fused", options=QUICK)(randn(3, 8), randn(3), ints(0, owner, 1))
+
+
+@pytest.mark.parametrize("escapes", ["value", "weight"])
+def test_a_chain_keeps_the_writes_that_an_escaping_step_needs(escapes):
+    def chain(v, s):
+        total = torch.logaddexp(s[0], s[1])
+        first = (v[0] * (s[0] - total).exp_()[:, None]).add_(v[1] * (s[1] - total).exp_()[:, None]) * 1
+        whole = torch.logaddexp(total, s[2])
+        weight = (total - whole).exp_()
+        part = first * weight[:, None]
+        return part + v[2] * (s[2] - whole).exp()[:, None], part if escapes == "value" else weight
+
+    assert compare(chain, lambda: (randn(3, 5, 8), randn(3, 5))).counts["merge"]

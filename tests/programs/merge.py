@@ -7,8 +7,11 @@ def pair(p, first, second, two):
     form = p.pick("divide last", "divide first", "logaddexp", "sigmoid", "lerp")
     if form.startswith("divide"):
         top = p.let(f"torch.maximum({sa}, {sb})", f"torch.max({sb}, {sa})", f"{sa}.maximum({sb}).detach()")
-        wa, wb = (p.let(f"({s} - {top}).{exp}()", f"torch.exp(({s} - {top}){rate})") for s in (sa, sb))
-        total = p.let(f"{wa} + {wb}")
+        wa, wb = (
+            p.let(f"({s} - {top}).{exp}()", f"({s} - {top}).{exp}_()", f"torch.exp(({s} - {top}){rate})")
+            for s in (sa, sb)
+        )
+        total = p.let(f"{wa} + {wb}", f"{wa}.clone().add_({wb})")
         s = p.let(f"{top} + {total}.{log}()")
         if form == "divide first":
             wa, wb = (p.let(f"{w} / {total}", f"{w} * {total}.reciprocal()") for w in (wa, wb))

@@ -22,7 +22,7 @@ _PACKAGES = ("lora-fused", "torch", "triton", "peft", "transformers", "torch_xla
 
 def _version(package: str) -> str | None:
     try:
-        return metadata.version(package)
+        return str(torch.__version__) if package == "torch" else metadata.version(package)  # with its build
     except metadata.PackageNotFoundError:
         return None
 

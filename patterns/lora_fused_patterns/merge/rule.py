@@ -223,20 +223,33 @@ def _unsupported(view: GraphView, found: Found) -> Reason | None:
 def _placed(view: GraphView, found: Found) -> Region | Reason:
     """The call goes where v is made, or else before the first write to one of its inputs."""
     root, inputs = found.root.value, _inputs(found)
-    # A write that others read stays until they are gone too.
-    inner = tuple(f for f in found.inner if not (f.shared and f.value.is_write))
     writes = [
         write.position for f in inputs for write in view.writes_between(f.value, f.read_at, root.position)
     ]
     reason = None
     for place in [root.position, *sorted(writes)[: not root.visible_write]]:
         found.sums = [each for each in found.sums if _can_be_replaced(view, each[0].value, place)]
-        region = Region((root, *(factor.value for factor, _ in found.sums)), inner, inputs, place)
+        roots = (root, *(factor.value for factor, _ in found.sums))
+        region = Region(roots, _without_needed_writes(found, roots), inputs, place)
         problem = unreadable_input(region) or obstacle(view, region)
         if not problem and view.values[place].epoch == root.epoch:
             return region
         reason = reason or problem
     return reason or reasons.MODE_CHANGES
+
+
+def _without_needed_writes(found: Found, roots: Collection[Value]) -> tuple[Factor, ...]:
+    """A write that others read, through any number of our steps, stays until they are gone too."""
+    inside = {factor.value for factor in found.inner} - set(roots)
+    waiting = [value for value in inside if any(u not in inside and u not in roots for u in value.users)]
+    needed = {factor.value for factor in found.inner if factor.shared}
+    reached: set[Value] = set()
+    while waiting:
+        if (value := waiting.pop()) in inside and value not in reached:
+            reached.add(value)
+            waiting += value.inputs
+    needed |= reached
+    return tuple(f for f in found.inner if not (f.value.is_write and f.value in needed))
 
 
 def _can_be_replaced(view: GraphView, value: Value, place: int) -> bool:
