@@ -49,7 +49,7 @@ class SavedCopies:
         self._in_slots: list[tuple[str | None, list[Tensor]]] = [(None, self._held[None])]
         for slot in range(count):
             name = owner_of.get(slot)
-            if name or not self._held[None][0].device.type == "xla":
+            if name or self._held[None][0].device.type != "xla":
                 self._in_slots.append((name, self._held[name] if name else _aliases(self._modules[None])))
         self._frozen = self._listed(self._in_slots, "entries")
         self._alone = {name: _saved([held], None) for name, held in self._held.items()}
