@@ -14,7 +14,7 @@ from triton.runtime.errors import OutOfResources
 
 from lora_fused._cli.timing import relative_error
 from lora_fused_kernels.gpu.hardware import Tiles, block_for, hardware
-from lora_fused_kernels.lora.gpu.projection import project
+from lora_fused_kernels.lora.gpu.projection import Launches, project
 from lora_fused_kernels.lora.gpu.tuning import Plan, plan_projection
 from lora_fused_kernels.lora.problem import Projection
 
@@ -91,7 +91,7 @@ def _compile(job: tuple[Case, str]) -> None:
     plans += [shipped._replace(adapters=tiles, splits=splits) for tiles, splits in adapter_choices(len(p.x))]
     for plan in plans:
         try:
-            project(p, plan)
+            Launches(p, plan, hardware(p.x.device))(p)
         except OutOfResources:
             continue
 
@@ -106,15 +106,16 @@ class _Sweep:
 
     def time(self, plan: Plan) -> float:
         if plan not in self.times:
+            launches = Launches(self.problems[0], plan, hardware(self.want.device))
             try:
-                assert relative_error(project(self.problems[0], plan)[-1], self.want) < 1e-2, plan
+                assert relative_error(launches(self.problems[0])[-1], self.want) < 1e-2, plan
             except OutOfResources:
                 return float("inf")
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.stream(self.stream):  # `torch.cuda.graph` would collect garbage each time
                 graph.capture_begin(self.pool)
                 for p in self.problems * 2:
-                    project(p, plan)
+                    launches(p)
                     p.x[0, :1].mul_(1)  # in a model, other kernels lie between
                 graph.capture_end()
             self.graph = graph  # keeps the pool alive

@@ -103,6 +103,20 @@ def test_a_delta_beyond_float16_that_the_base_cancels(run):
     assert run(p)[0].unique().tolist() == [40000]
 
 
+def test_launches_are_reused_only_for_their_own_kind():
+    p = projection(tokens=8, depth=64, widths=(32,), dtype=F16)
+    unaligned = randn(p.x.numel() + 1, dtype=F16)[1:].view_as(p.x)
+    for changes in (
+        {},
+        {"x": -p.x, "scales": [3.0], "slots": p.slots.flip(0)},
+        {"x": unaligned},
+        {"x": p.x.T.contiguous().T},
+        {"biases": [randn(32, dtype=F16)]},
+        {"weights": [], "addends": [randn(8, 32, dtype=F16)]},
+    ) * 2:
+        assert_close(on_triton(p._replace(**changes)), expected(p._replace(**changes)), 5e-3)
+
+
 def test_a_slot_out_of_range_reads_nothing():
     p = projection(widths=(24,))
     wild = torch.where(p.slots < 0, 2**30, p.slots).int()
