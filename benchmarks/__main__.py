@@ -12,7 +12,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from . import embedding, generate, layer, merge, model, peers, results, rewriting, train, xla
+from . import embedding, generate, layer, merge, model, peers, results, rewriting, shapes, train, xla
 from .workers import measure
 
 SECTIONS = {
@@ -21,6 +21,7 @@ SECTIONS = {
     "prefill": lambda tuned: model.jobs(model.PREFILL, tuned),
     "layer": lambda tuned: layer.jobs(layer.WORKLOADS, tuned),
     "sweep": lambda tuned: layer.jobs(layer.SWEEP, tuned),
+    "shapes": lambda tuned: shapes.jobs(),
     "prepared": lambda tuned: model.jobs(model.PREPARED, tuned),
     "generate": lambda tuned: generate.jobs(),
     "whole": lambda tuned: model.jobs(model.WHOLE, tuned),
@@ -67,6 +68,7 @@ def main() -> None:
     parser.add_argument(
         "--patience", type=float, default=3600, help="seconds to wait for a variant to compile"
     )
+    parser.add_argument("--profile", action="store_true", help="add each GPU kernel's time to the JSON file")
     arguments = parser.parse_args()
     has_gpu = torch.cuda.is_available()
     sections = arguments.sections or [name for name in SECTIONS if name in (ON_GPU if has_gpu else ON_CPU)]
@@ -91,7 +93,7 @@ def main() -> None:
     with Progress(console=console) as progress:
         for wave in [sections] if arguments.at_once else [[section] for section in sections]:
             jobs = [job for section in wave for job in SECTIONS[section](not arguments.no_tuned)]
-            measured, errors = measure(jobs, progress, arguments.patience)
+            measured, errors = measure(jobs, progress, arguments.patience, arguments.profile)
             measurements += measured
             notes += errors
             failed |= bool(errors)

@@ -38,7 +38,7 @@ class Group(NamedTuple):
 
 
 def random_group(
-    x: Tensor, widths: tuple[int, ...], adapters: int, dtype: torch.dtype = torch.bfloat16
+    x: Tensor, widths: tuple[int, ...], adapters: int, dtype: torch.dtype = torch.bfloat16, rank: int = RANK
 ) -> Group:
     def matrix(*shape: int, dtype: torch.dtype) -> Tensor:
         return (torch.randn(shape, device=x.device) * shape[-1] ** -0.5).to(dtype)
@@ -47,8 +47,8 @@ def random_group(
     return Group(
         x,
         [matrix(width, depth, dtype=x.dtype) for width in widths],
-        [matrix(adapters, RANK, depth, dtype=dtype) for _ in widths],
-        [matrix(adapters, width, RANK, dtype=dtype) for width in widths],
+        [matrix(adapters, rank, depth, dtype=dtype) for _ in widths],
+        [matrix(adapters, width, rank, dtype=dtype) for width in widths],
     )
 
 

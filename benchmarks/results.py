@@ -1,7 +1,7 @@
 """The table, the JSON file and the chart."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from rich.table import Table
@@ -19,6 +19,7 @@ class Measurement:
     workload: str
     variant: str
     figures: dict[str, float]  # "ms" always; "device_ms", "error" and the compile times where they apply
+    kernels: dict[str, tuple[int, float]] = field(default_factory=dict)  # of one sample, if profiled
 
 
 def by_workload(measurements: list[Measurement]) -> dict[str, dict[str, dict[str, float]]]:

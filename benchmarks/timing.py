@@ -46,3 +46,12 @@ def captured(step: Step, pool: Any = None) -> Step:
 
 def replay_ms(replay: Step, samples: int = 3) -> float:
     return statistics.median(device_ms(replay, 1) for _ in range(samples))
+
+
+def kernel_times(step: Step) -> dict[str, tuple[int, float]]:
+    """Each GPU kernel's launches and their microseconds together, the longest first."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+    kernels = [each for each in profile.key_averages() if each.device_time_total]
+    kernels.sort(key=lambda each: -each.device_time_total)
+    return {each.key: (each.count, round(each.device_time_total, 1)) for each in kernels}

@@ -49,13 +49,19 @@ def _prepare(training: Training, name: str) -> list[Variant]:
 
     routing = {"adapter_names": names} if training.adapters > 1 and name != BASE else {}
     model, facts = (base if name == BASE else adapted).train(), {}
-    if name != BASE:
+
+    def eager_gradients() -> Tensor:
         for row, adapter in enumerate(names):  # one at a time, since PEFT trains on no mix
             adapted.set_adapter(adapter)
             step(adapted, slice(row, row + 1))
         for parameter in trained:
             parameter.requires_grad_()
-        want = gradients() / len(names)
+        return gradients() / len(names)
+
+    if name != BASE:
+        want = eager_gradients()
+        # With dropout, two of eager's own steps differ too. The tests check the masks exactly.
+        tolerance = 0.1 + 1.2 * relative_error(eager_gradients(), want)
     fast = (
         lora_fused.compile(model)
         if routing
@@ -63,9 +69,8 @@ def _prepare(training: Training, name: str) -> list[Variant]:
     )
     step(fast, **routing)
     if name != BASE:
-        # Two draws of a 5% dropout differ by about 0.5; the tests check it exactly.
         facts["error"] = relative_error(gradients(), want)
-        if not facts["error"] < (0.9 if training.dropout else 0.1):
+        if not facts["error"] < tolerance:
             raise AssertionError(f"{training}: {name} is wrong: {facts}")
         del want
 

@@ -17,8 +17,10 @@ import torch
 from rich.progress import Progress
 
 from .results import Measurement
+from .timing import kernel_times
 
 ROUNDS = 7
+_TIME, _PROFILE = "time", "profile"
 
 
 @dataclass
@@ -45,7 +47,10 @@ def _serve(job: Job, parent: Connection) -> None:
             variants = job()
             torch.cuda.empty_cache()
             parent.send([Measurement(v.workload, v.name, v.facts) for v in variants])
-            while parent.recv():
+            while request := parent.recv():
+                if request == _PROFILE:
+                    parent.send([kernel_times(variant.sample) for variant in variants])
+                    continue
                 turns = [[variant.sample() for variant in variants] for _ in range(variants[0].turns)]
                 parent.send([_medians(own) for own in zip(*turns, strict=True)])
         except Exception:
@@ -59,7 +64,9 @@ def _receive(worker: Connection) -> Any:
         return RuntimeError("a worker died, perhaps out of memory")
 
 
-def measure(jobs: Sequence[Job], progress: Progress, patience: float) -> tuple[list[Measurement], list[str]]:
+def measure(
+    jobs: Sequence[Job], progress: Progress, patience: float, profile: bool = False
+) -> tuple[list[Measurement], list[str]]:
     """The medians of the jobs that were ready within `patience` seconds, and the errors of the others."""
     # glibc's moving thresholds cost one process page faults on each step and spare the next, by luck.
     os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**32))
@@ -97,9 +104,14 @@ def measure(jobs: Sequence[Job], progress: Progress, patience: float) -> tuple[l
                 progress.console.print(f"ready after {time.monotonic() - start:.0f} s: {names[worker]}")
         for _ in progress.track(range(ROUNDS), description="timing"):
             for worker in list(ready):
-                worker.send(True)
+                worker.send(_TIME)
                 if succeeded(worker, reply := _receive(worker)):
                     samples[worker].append(reply)
+        for worker in list(ready) if profile else ():
+            worker.send(_PROFILE)
+            if succeeded(worker, reply := _receive(worker)):
+                for measurement, kernels in zip(ready[worker], reply, strict=True):
+                    measurement.kernels = kernels
     finally:
         for worker in ready:
             with contextlib.suppress(OSError):
