@@ -5,7 +5,7 @@ XLA := $(CURDIR)/.venv-xla
 # Without the last two, start-up looks for a TPU and asks a cloud's metadata server.
 ON_XLA := LD_LIBRARY_PATH="$(XLA)/lib" PJRT_DEVICE=CPU JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 "$(XLA)/bin/python"
 
-.PHONY: demo test test-slow test-xla lint bench bench-xla peers
+.PHONY: demo test test-slow test-xla sanitize lint bench bench-xla peers
 
 demo: $(INSTALLED)
 	$(BIN)/lora-fused demo
@@ -18,6 +18,14 @@ test-slow: $(INSTALLED)
 
 test-xla: .venv-xla/installed
 	$(ON_XLA) -m pytest -n 2 --dist worksteal tests/xla $(ARGS)
+
+# Without the caching allocator each tensor has bounds of its own, but CUDA graphs cannot be captured.
+sanitize: $(INSTALLED)
+	for tool in memcheck racecheck; do \
+		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --kernel-name kns=lora_fused \
+			--error-exitcode 1 $(BIN)/pytest tests/kernels \
+			-k "not (builds or past_32_bits or on_the_device or graph_replay or model_sized or opcheck)" || exit; \
+	done
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
