@@ -21,6 +21,7 @@ KERNELS = (
     "route", "group_rows", "gather_matmul", "bank_gradient", "shrink", "delta", "base_gemm",
     "lookup", "sum_runs", "sum_parts", "routed_linear", "merge", "merge_backward", "count_owners",
     "place_states", "zero", "train_shrink", "train_expand", "train_shrink_backward", "train_expand_backward",
+    "train_sum_lows", "train_sum_gradients",
 )  # fmt: skip
 
 
@@ -48,19 +49,15 @@ def launch_embeddings_and_merges(card):
 
 
 def launch_training(card):
-    from lora_fused_kernels.lora.gpu import training
+    from lora_fused_kernels.lora import training
+    from lora_fused_kernels.lora.gpu import training as launches
+    from lora_problems import projection
 
-    training.hardware, training._Launch.add_up = lambda device: card, lambda *args: None
-    slots, seed = torch.zeros(2, dtype=torch.int32), torch.zeros(1, dtype=torch.int64)
-    x, a, low = (
-        torch.empty(512, 1024, dtype=torch.bfloat16),
-        torch.empty(2, 16, 1024),
-        torch.empty(2, 512, 16),
-    )
-    training.shrink(x, [a, a], slots, seed, [0.1, 0.1], x.dtype, x.dtype, 16)
-    training.shrink_backward(low, x, [a, a], slots, seed, [0.1, 0.1], x.dtype, x.dtype, x, True)
-    training.expand(low[0], a.mT, slots, x, x[0], x.dtype, x)
-    training.expand_backward(x, low[0], a.mT, slots, x.dtype, True)
+    launches.hardware = lambda device: card
+    sizes = {"tokens": 512, "row_length": 256, "depth": 1024, "widths": (1024, 256), "ranks": (16, 16)}
+    p = projection(start="addend", extras=True, dtype=torch.bfloat16, device="cpu", **sizes)
+    p = p._replace(x=p.x.requires_grad_(), b=[b.requires_grad_() for b in p.b], dropouts=[0.1, 0.1])
+    sum(out.sum() for out in training.project(p._replace(a=[a.requires_grad_() for a in p.a]))).backward()
 
 
 def build_everything(name):

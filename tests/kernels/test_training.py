@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from lora_fused_kernels.lora import training
@@ -10,11 +11,6 @@ from support import DEVICE, assert_close, needs_gpu, randn, rms_error
 
 pytest.importorskip("triton")
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
-
-
-@pytest.fixture(autouse=True)
-def sums_on_triton(monkeypatch):
-    monkeypatch.setattr("lora_fused_kernels.embedding.gradient.uses_triton", lambda *args: True)
 
 
 def outcome(run, p, frozen=()):
@@ -44,13 +40,12 @@ def check(frozen=(), **settings):
     if DEVICE == "cpu" and BF16 in (p.out_dtype, p.adapter_dtype):
         pytest.skip("the interpreter's bfloat16 is wrong")
     assert training.suits(p)
-    runs = training.project, expected, lambda p: expected(p, torch.float64)
-    for got, eager, want in zip(*(outcome(run, p, frozen) for run in runs), strict=True):
+    wide = tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, p)
+    runs = (training.project, p), (expected, p), (lambda p: expected(p, torch.float64), wide)
+    for got, eager, want in zip(*(outcome(*run, frozen) for run in runs), strict=True):
         assert (got.shape, got.dtype) == (eager.shape, eager.dtype)
         floor = torch.finfo(p.out_dtype).eps * (8 if p.out_dtype == F32 else 0.5)
-        assert not got.numel() or rms_error(got, want.double()) <= max(
-            2 * rms_error(eager, want.double()), floor
-        )
+        assert not got.numel() or rms_error(got, want) <= max(2 * rms_error(eager, want), floor)
 
 
 @pytest.mark.parametrize(
@@ -70,8 +65,19 @@ def test_forms_and_dtypes(form, ranks, dtype, adapter_dtype):
         {"form": "separate", "ranks": (64,), "start": "addend"},
         {"frozen": ("weights", "a"), "gate_shape": (3, 1), "extras": True},
         {"frozen": ("weights", "x", "b"), "widths": (8, 9, 10)},
+        {"frozen": ("x", "a", "gates"), "gate_shape": (3, 1), "extras": True, "widths": (300, 9, 130)},
+        {"frozen": ("x", "a", "b"), "extras": True},
     ],
-    ids=["no tokens", "one token", "long rows", "one of several", "frozen A", "frozen x and B"],
+    ids=[
+        "no tokens",
+        "one token",
+        "long rows",
+        "one of several",
+        "frozen A",
+        "frozen x and B",
+        "only B",
+        "only gates",
+    ],
 )
 def test_sizes_and_frozen_parts(settings):
     check(**settings)
@@ -127,7 +133,7 @@ def test_only_the_input_and_the_rank_sized_product_are_saved():
     p, saved = projection(tokens=100, form="dense", ranks=(4,), widths=(40,)), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
         training.project(p._replace(x=p.x.requires_grad_(), dropouts=[0.1]))
-    assert {t.shape for t in saved if t is not p.x and len(t) == 100} == {(100, 16)}
+    assert {t.shape for t in saved if t is not p.x and 100 in t.shape} == {(1, 100, 16)}
 
 
 @needs_gpu

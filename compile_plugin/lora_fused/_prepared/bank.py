@@ -164,8 +164,12 @@ class _Link(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.versions != [parameter._version for parameter in ctx.parameters]:
             raise RuntimeError("lora_fused: an adapter was changed in place between forward and backward")
-        parts: list[Tensor | None] = [
-            grad[slot][tuple(map(slice, parameter.shape))].to(parameter, copy=True)
-            for slot, parameter in zip(ctx.slots, ctx.parameters, strict=False)
-        ]
+        # A view saves a launch, but keeps all the slots' gradients alive.
+        may_view, by_slot = 2 * len(ctx.slots) >= len(grad), grad.unbind()
+        parts: list[Tensor | None] = []
+        for slot, parameter in zip(ctx.slots, ctx.parameters, strict=False):
+            part = by_slot[slot]
+            if part.shape != parameter.shape:
+                part = part[tuple(map(slice, parameter.shape))]
+            parts.append(part.to(parameter, copy=not may_view))
         return None, None, *(parts or [None])

@@ -1,7 +1,6 @@
-"""What a launch needs to know about the card, and the one place where kernels are launched."""
+"""What a launch needs to know about the card."""
 
 import functools
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -58,47 +57,6 @@ def dot_precision(card: Hardware, out_dtype: torch.dtype) -> str:
     if out_dtype == torch.bfloat16 or torch.backends.cuda.matmul.fp32_precision == "tf32":
         return "tf32"
     return "ieee"
-
-
-def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> Any:
-    """Returns the build that ran, on a GPU."""
-    if programs == 0:
-        return None
-    if not options.get("launch_pdl"):
-        options.pop("launch_pdl", None)  # AMD's backend rejects the keyword itself
-    if device.type == "meta":
-        kernel.warmup(*args, grid=(programs,), **options)[programs, 1, 1]  # indexing builds its launcher
-        return None
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            return kernel[(programs,)](*args, **options)
-    return kernel[(programs,)](*args, **options)
-
-
-def kinds_of(tensors: Iterable[torch.Tensor | None]) -> tuple[Any, ...]:
-    """All that a plan or a build may depend on."""
-    return tuple([t if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() % 16) for t in tensors])
-
-
-class Launcher:
-    """A launch that is repeated with equal numbers and tensors of equal `kinds_of`.
-
-    It goes straight to the first one's build: Triton's search for it takes longer than a decode kernel runs.
-    """
-
-    def __init__(self, kernel: Any, programs: int, device: torch.device, **options: Any) -> None:
-        self._kernel, self._programs, self._device, self._options = kernel, programs, device, options
-        self._constants: tuple[Any, ...] = ()
-        self._run: Any = None
-
-    def __call__(self, *args: Any) -> None:
-        if self._run is not None and self._device.index == torch.cuda.current_device():
-            self._run(*args, *self._constants)
-            return
-        built = launch(self._kernel, self._programs, self._device, *args, **self._options)
-        if self._device.type == "cuda" and built is not None:
-            self._constants = tuple(self._options[name] for name in self._kernel.arg_names[len(args) :])
-            self._run = built[self._programs, 1, 1]
 
 
 @functools.cache

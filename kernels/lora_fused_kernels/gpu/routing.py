@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .hardware import ceil_div, launch
+from .hardware import ceil_div
+from .launching import Launcher, kinds_of, remembered
 
 # Counting is quadratic. Up to here its one launch still costs less than a radix sort's several.
 _MOST_ROWS_TO_COUNT = 8192
@@ -57,23 +58,30 @@ def lora_fused_group_rows(
 
 
 def route(ids: Tensor, keep: Tensor | None, count: int, lowest: int | None, wrap: bool, what: str) -> Tensor:
-    rows = ids.shape[0]
+    rows, device = ids.shape[0], ids.device
     slots = ids.new_empty(rows, dtype=torch.int32)
-    strides = ids.stride(0), 0 if keep is None else keep.stride(0)
-    launch(
-        lora_fused_route, ceil_div(rows, _ROUTE_BLOCK), ids.device,
-        ids, keep, slots, *strides, rows, count, lowest or 0,
-        ERROR=None if lowest is None else f"lora_fused: {what} out of range",
-        WRAP=wrap, BLOCK=_ROUTE_BLOCK,
-    )  # fmt: skip
+
+    def make() -> Launcher:
+        error = None if lowest is None else f"lora_fused: {what} out of range"
+        return Launcher(
+            lora_fused_route, ceil_div(rows, _ROUTE_BLOCK), device, ERROR=error, WRAP=wrap, BLOCK=_ROUTE_BLOCK
+        )
+
+    launcher = remembered((route, kinds_of((ids, keep)), device, count, lowest, wrap, what), make)
+    launcher(ids, keep, slots, ids.stride(0), 0 if keep is None else keep.stride(0), rows, count, lowest or 0)
     return slots
 
 
 def group_rows(slots: Tensor) -> Tensor:
-    rows = slots.shape[0]
+    rows, device = slots.shape[0], slots.device
     if rows > _MOST_ROWS_TO_COUNT:
         return slots.argsort(stable=True).int()
     order = slots.new_empty(rows)
-    programs = ceil_div(rows, _GROUP_BLOCK)
-    launch(lora_fused_group_rows, programs, slots.device, slots.contiguous(), order, rows, _GROUP_BLOCK, 512)
+
+    def make() -> Launcher:
+        return Launcher(
+            lora_fused_group_rows, ceil_div(rows, _GROUP_BLOCK), device, BLOCK=_GROUP_BLOCK, SCAN=512
+        )
+
+    remembered((group_rows, kinds_of((slots,)), device), make)(slots.contiguous(), order, rows)
     return order

@@ -73,3 +73,17 @@ def product_tile(
         w = tl.load(w_rows[None, :] + k[:, None] * w_stride_k, w_mask[None, :] & k_mask[:, None], 0.0)
         total = tl.dot(x.to(DTYPE), w.to(DTYPE), total, input_precision=PRECISION)
     return total
+
+
+@triton.jit
+def sibling_of(
+    tile: tl.tensor, WIDTHS: tl.constexpr, SIBLINGS: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tuple:
+    """The siblings' column tiles are numbered in one run. One's sibling, and its number within that."""
+    sibling = 0
+    for i in tl.static_range(SIBLINGS - 1):
+        tiles = (pick(WIDTHS, i) + BLOCK_N - 1) // BLOCK_N
+        past = (sibling == i) & (tile >= tiles)
+        tile = tl.where(past, tile - tiles, tile)
+        sibling += past.to(tl.int32)
+    return sibling, tile

@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...gpu.hardware import ceil_div, launch, power_of_two
+from ...gpu.hardware import ceil_div, power_of_two
+from ...gpu.launching import launch
 
 _UNROLL = 8
 _PARTS_AT_ONCE = 32

@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...gpu.hardware import TRITON_DTYPES, Tiles, block_for, ceil_div, dot_precision, fit, hardware, launch
+from ...gpu.hardware import TRITON_DTYPES, Tiles, block_for, ceil_div, dot_precision, fit, hardware
+from ...gpu.launching import launch
 from ...gpu.tiles import pick, product_tile, route_tile
 
 # So many tiles of tokens pass over the weight together, and share its reads in the L2 cache.

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...gpu.hardware import ceil_div, hardware, launch, power_of_two, table
+from ...gpu.hardware import ceil_div, hardware, power_of_two, table
+from ...gpu.launching import launch
 
 _TILE_BYTES = 4096
 

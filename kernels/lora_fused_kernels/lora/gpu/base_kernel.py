@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ...gpu.tiles import pick
+from ...gpu.tiles import pick, sibling_of
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -27,13 +27,7 @@ def lora_fused_base_gemm(
 ) -> None:
     """out = x @ w.T + delta for all siblings. With OVERLAP the delta is made while the main loop runs."""
     token_tiles = (tokens + BLOCK_T - 1) // BLOCK_T
-    tile = tl.program_id(0) // token_tiles
-    sibling = 0
-    for i in tl.static_range(len(w_ptrs) - 1):
-        tiles = (pick(WIDTHS, i) + BLOCK_N - 1) // BLOCK_N
-        past = (sibling == i) & (tile >= tiles)
-        tile = tl.where(past, tile - tiles, tile)
-        sibling += past.to(tl.int32)
+    sibling, tile = sibling_of(tl.program_id(0) // token_tiles, WIDTHS, len(w_ptrs), BLOCK_N)
     width = pick(WIDTHS, sibling)
     n = (tile * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
     t = (tl.program_id(0) % token_tiles * BLOCK_T + tl.arange(0, BLOCK_T)).to(tl.int64)

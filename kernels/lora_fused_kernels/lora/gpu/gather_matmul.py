@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...gpu.hardware import TRITON_DTYPES, block_for, ceil_div, dot_precision, hardware, launch
+from ...gpu.hardware import TRITON_DTYPES, block_for, ceil_div, dot_precision, hardware
+from ...gpu.launching import launch
 from ...gpu.tiles import product_tile, route_tile
 from .tuning import gather_tiles
 

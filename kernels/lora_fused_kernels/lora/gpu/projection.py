@@ -1,30 +1,18 @@
 """Launches for the fused projection."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from ...gpu.hardware import (
-    TRITON_DTYPES,
-    Hardware,
-    Launcher,
-    block_for,
-    ceil_div,
-    dot_precision,
-    hardware,
-    kinds_of,
-    table,
-)
+from ...gpu.hardware import TRITON_DTYPES, Hardware, block_for, ceil_div, dot_precision, hardware, table
+from ...gpu.launching import Launcher, kinds_of, remembered
 from ..problem import Projection
 from .adapter_kernels import lora_fused_delta, lora_fused_shrink
 from .base_kernel import lora_fused_base_gemm
+from .operands import filled, flags_of, strides_of
 from .tuning import Plan, Tiles, plan_projection
-
-_MOST_REMEMBERED = 4096  # each token count is a kind of its own
-_remembered: dict[Hashable, "Launches"] = {}
 
 
 def project(p: Projection) -> list[Tensor]:
@@ -41,11 +29,7 @@ def project(p: Projection) -> list[Tensor]:
         p.out_dtype,
         dot_precision(card, p.out_dtype),
     )
-    if (launches := _remembered.get(kind)) is None:
-        if len(_remembered) >= _MOST_REMEMBERED:
-            _remembered.clear()
-        launches = _remembered[kind] = Launches(p, plan_projection(p, card), card)
-    return launches(p)
+    return remembered((Launches, kind), lambda: Launches(p, plan_projection(p, card), card))(p)
 
 
 def build(p: Projection, device: torch.device) -> None:
@@ -86,30 +70,11 @@ class Launches:
         return outs
 
 
-def _strides(tensors: Sequence[Tensor], axes: int) -> tuple[Any, ...]:
-    """For each of the last `axes` axes, every tensor's stride; 0 where a tensor lacks the axis."""
-    return tuple(map(table, zip(*((0,) * (axes - t.dim()) + t.stride() for t in tensors), strict=True)))
-
-
-def _filled(tensors: Sequence[Tensor | None], dense: bool = False) -> tuple[Tensor, ...] | None:
-    """Pointers of one type: an absent tensor borrows a neighbour's, which is never read."""
-    for spare in tensors:
-        if spare is not None:
-            filled = (spare if t is None else t for t in tensors)
-            return tuple(t.contiguous() if dense else t for t in filled)
-    return None
-
-
-def _flags(tensors: Sequence[Tensor | None]) -> tuple[Any, ...] | None:
-    present = tuple(int(t is not None) for t in tensors)
-    return table(present) if any(present) else None
-
-
 class _Adapters:
     """The delta kernel, after a shrink if that is launched apart."""
 
     def __init__(self, p: Projection, plan: Plan, card: Hardware) -> None:
-        (tokens, depth), tiles, gates = p.x.shape, plan.adapters, _filled(p.gates)
+        (tokens, depth), tiles, gates = p.x.shape, plan.adapters, filled(p.gates)
         ranks = tuple(a.shape[-2] for a in p.a)
         stack, block_r = p.per_sibling if p.slots is None else 1, block_for(max(ranks))
         units = ceil_div(tokens, tiles.tokens) * p.siblings
@@ -122,7 +87,7 @@ class _Adapters:
         shared = {
             "K": depth,
             "RANKS": table(ranks),
-            "A_STRIDES": _strides(p.a, 3),
+            "A_STRIDES": strides_of(p.a),
             "SIBLINGS": p.siblings,
             "STACK": stack,
             "SPLITS": plan.splits,
@@ -141,11 +106,11 @@ class _Adapters:
             lora_fused_delta,
             units * workers,
             p.x.device,
-            B_STRIDES=_strides(p.b, 3),
-            GATE_STRIDES=_strides(gates, 3) if gates else None,
-            HAS_GATE=_flags(p.gates),
-            HAS_B_BIAS=_flags(p.b_biases),
-            HAS_BIAS=_flags(p.biases),
+            B_STRIDES=strides_of(p.b),
+            GATE_STRIDES=strides_of(gates) if gates else None,
+            HAS_GATE=flags_of(p.gates),
+            HAS_B_BIAS=flags_of(p.b_biases),
+            HAS_BIAS=flags_of(p.biases),
             WIDTHS=table(p.widths),
             BLOCK_N=tiles.width,
             # The scale is applied to the rank-sized product, which could then leave float16's range.
@@ -163,10 +128,10 @@ class _Adapters:
             *inputs,
             tuple(p.b),
             tuple(p.scales),
-            _filled(p.gates),
+            filled(p.gates),
             self._gate_row_length,
-            _filled(p.b_biases, dense=True),
-            _filled(p.biases, dense=True),
+            filled(p.b_biases, dense=True),
+            filled(p.biases, dense=True),
             tuple(addends) or None,
             tuple(outs),
         )
@@ -180,7 +145,7 @@ def _base_launcher(p: Projection, tiles: Tiles, card: Hardware) -> Launcher:
         p.x.device,
         K=depth,
         WIDTHS=table(p.widths),
-        W_STRIDES=_strides(p.weights, 2),
+        W_STRIDES=strides_of(p.weights, 2),
         BLOCK_T=tiles.tokens,
         BLOCK_N=tiles.width,
         BLOCK_K=tiles.depth,

@@ -1,14 +1,18 @@
-"""Launches for training."""
+"""Launches for training. A step is soon bound by the host, so each kind of call is planned only once."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...embedding.gradient import sum_rows
-from ...gpu.hardware import TRITON_DTYPES, block_for, ceil_div, dot_precision, hardware, launch
+from ...gpu.hardware import TRITON_DTYPES, block_for, ceil_div, dot_precision, hardware, table
+from ...gpu.launching import Launcher, kinds_of, remembered
+from ..problem import Factors, Gradients, Needs
 from . import training_kernels as kernels
+from .operands import filled, flags_of, strides_of
+from .summing_kernels import lora_fused_train_sum_gradients, lora_fused_train_sum_lows
 
 
 class Plan(NamedTuple):
@@ -30,142 +34,184 @@ PLANS = {
 WITH_DROPOUT = {"shrink": Plan(64, 64, 4, 4, 4), "shrink_backward": Plan(32, 64, 4, 3, 8)}
 
 
-class _Launch:
-    """What the four have in common: the rows, the tiles and the types."""
+def _starts(sizes: Sequence[int]) -> tuple[Any, ...]:
+    return table((0, *itertools.accumulate(sizes)))
+
+
+class _Tiling:
+    """How one of the four kernels covers the tokens, and the columns of [(slot,) wide, rank] matrices."""
 
     def __init__(
-        self,
-        name: str,
-        wide: Tensor,
-        slots: Tensor | None,
-        block_r: int,
-        dtype: torch.dtype,
-        out_dtype: torch.dtype,
-        drops: bool = False,
-    ) -> None:
-        (self.tokens, width), card, plan = (
-            wide.shape,
-            hardware(wide.device),
-            (WITH_DROPOUT if drops else PLANS)[name],
-        )
-        self._kernel, self._device = getattr(kernels, f"lora_fused_train_{name}"), wide.device
-        self.slots = None if slots is None else slots.contiguous()
+        self, name: str, matrices: Sequence[Tensor], lows: Tensor, slots: Tensor | None,
+        dtype: torch.dtype, wide: torch.dtype, precision: str, drops: bool = False,
+    ) -> None:  # fmt: skip
+        card, plan = hardware(lows.device), (WITH_DROPOUT if drops else PLANS)[name]
+        self._kernel, self.device = getattr(kernels, f"lora_fused_train_{name}"), lows.device
+        _, self.tokens, self.block_r = lows.shape
+        self.widths = tuple(each.shape[-2] for each in matrices)
+        self.ranks = table(tuple(each.shape[-1] for each in matrices))
         self.rows = 1 if slots is None else len(slots)
         self.row_length, self.programs = self.tokens // self.rows, plan.waves * card.processors
         # Wider numbers and higher ranks need the registers and the shared memory.
-        is_tight = max(dtype.itemsize, wide.itemsize) > 2 or block_r > 16 or card.shared_memory < 160 * 1024
+        is_tight = (
+            max(dtype.itemsize, wide.itemsize) > 2 or self.block_r > 16 or card.shared_memory < 160 * 1024
+        )
         self.block_t = min(plan.tokens, block_for(self.row_length))
-        self.block_n = min(64 if is_tight else plan.width, block_for(width))
-        self.column_tiles = ceil_div(width, self.block_n)
+        block_n = min(64 if is_tight else plan.width, block_for(max(self.widths)))
+        self.own_tiles = [ceil_div(width, block_n) for width in self.widths]
+        is_shrink = name.startswith("shrink")  # its siblings share their columns
+        self.tiles = self.own_tiles[0] if is_shrink else sum(self.own_tiles)
+        # Rows are cut into spans, so that they and the column tiles fill the chip.
+        wanted = max(1, self.programs // (self.tiles * self.rows))
+        self.span = ceil_div(self.row_length, wanted * self.block_t) * self.block_t
+        self.spans = self.rows * ceil_div(self.row_length, self.span)
+        columns = (
+            {"WIDTH": self.widths[0]} if is_shrink else {"WIDTHS": table(self.widths), "TILES": self.tiles}
+        )
         self._options = {
-            "WIDTH": width, "BLOCK_T": self.block_t, "BLOCK_N": self.block_n, "BLOCK_R": block_r,
-            "DTYPE": TRITON_DTYPES[dtype], "PRECISION": dot_precision(card, out_dtype),
+            **columns, "STRIDES": strides_of(matrices), "RANKS": self.ranks,
+            "BLOCK_T": self.block_t, "BLOCK_N": block_n, "BLOCK_R": self.block_r,
+            "DTYPE": TRITON_DTYPES[dtype], "PRECISION": precision,
             "num_warps": plan.warps, "num_stages": 2 if is_tight else plan.stages,
         }  # fmt: skip
 
-    def spans(self) -> tuple[int, int]:
-        """Their length and their number, so that they and the column tiles fill the chip."""
-        in_a_row = max(1, self.programs // (self.column_tiles * self.rows))
-        length = ceil_div(self.row_length, in_a_row * self.block_t) * self.block_t
-        return length, self.rows * ceil_div(self.row_length, length)
-
-    def run(self, programs: int, *arguments: Any) -> None:
-        launch(self._kernel, programs, self._device, *arguments, **self._options)
-
-    def add_up(self, parts: Tensor, like: Tensor) -> Tensor:
-        """From a part for each span to one for each slot of `like`, or just one."""
-        if self.slots is None:
-            return parts.sum(0)
-        keys = self.slots.repeat_interleave(len(parts) // self.rows)
-        by_slot: Tensor = sum_rows(parts.flatten(1), keys, None, len(like), parts.dtype)
-        return by_slot.view(len(like), *parts.shape[1:])
+    def launcher(self, programs: int | None = None, **options: Any) -> Launcher:
+        return Launcher(
+            self._kernel, programs or self.spans * self.tiles, self.device, **self._options, **options
+        )
 
 
-def _strides(matrices: Sequence[Tensor]) -> tuple[int, ...]:
-    return tuple(stride for each in matrices for stride in (0, *each.stride())[-3:])
+class _LowSums:
+    """From parts to scaled and gated rank-sized products. A sibling has its count of parts, `times` over."""
+
+    def __init__(self, tiling: _Tiling, factors: Factors, counts: Sequence[int], times: int = 1) -> None:
+        gates, block_t, tokens = filled(factors.gates), 512 // tiling.block_r, tiling.tokens
+        self.parts = (sum(counts) * times, tokens, tiling.block_r)
+        self._numbers = (tiling.row_length, tokens // gates[0].shape[-2] if gates else 1, tokens, times)
+        self._launcher = Launcher(
+            lora_fused_train_sum_lows, ceil_div(tokens, block_t) * len(counts), tiling.device,
+            STARTS=_starts(counts), RANKS=tiling.ranks, GATE_STRIDES=strides_of(gates) if gates else None,
+            HAS_GATE=flags_of(factors.gates), BLOCK_T=block_t, BLOCK_R=tiling.block_r,
+        )  # fmt: skip
+
+    def __call__(
+        self, parts: Tensor, factors: Factors, slots: Tensor | None, lows: Tensor, ungated: Tensor | None
+    ) -> None:
+        self._launcher(
+            parts, factors.kept_scales(), filled(factors.gates), slots, lows, ungated, *self._numbers
+        )
 
 
-def _for_lows(dtype: torch.dtype) -> torch.dtype:
-    """A scale or a loss scale could take the rank-sized products out of float16's range."""
-    return torch.float32 if dtype == torch.float16 else dtype
+class _GradientSums:
+    """From a part for each span to gradients like these, which are [(slot,) wide, rank]."""
+
+    def __init__(self, tiling: _Tiling, like: Sequence[Tensor]) -> None:
+        block_n = 1024 // tiling.block_r
+        tiles = sum(ceil_div(width, block_n) for width in tiling.widths)
+        self.parts = (tiling.spans, sum(tiling.widths), tiling.block_r)
+        self._numbers = (tiling.rows, tiling.spans // tiling.rows)
+        self._launcher = Launcher(
+            lora_fused_train_sum_gradients, tiles * like[0].shape[:-2].numel(), tiling.device,
+            WIDTHS=table(tiling.widths), TILES=tiles, STARTS=_starts(tiling.widths), STRIDES=strides_of(like),
+            RANKS=tiling.ranks, BLOCK_N=block_n, BLOCK_R=tiling.block_r,
+        )  # fmt: skip
+
+    def __call__(self, parts: Tensor, slots: Tensor | None, grads: Sequence[Tensor]) -> None:
+        self._launcher(parts, slots, tuple(grads), *self._numbers)
 
 
-def _shrink_inputs(
-    work: _Launch, x: Tensor, a: Sequence[Tensor], seed: Tensor | None, rates: Sequence[float]
-) -> tuple[Any, ...]:
-    thresholds = tuple(round(rate * 2**16) for rate in rates)
-    ranks = tuple(each.shape[-2] for each in a)
-    return (
-        x.contiguous(),
-        tuple(a),
-        _strides([each.mT for each in a]),
-        ranks,
-        work.slots,
-        seed,
-        thresholds,
-        work.row_length,
-    )
+def _turned(matrices: Sequence[Tensor]) -> list[Tensor]:
+    return [each.mT for each in matrices]
+
+
+def _thresholds(factors: Factors) -> tuple[int, ...]:
+    return tuple([round(rate * 2**16) for rate in factors.rates])
 
 
 def shrink(
-    x: Tensor, a: Sequence[Tensor], slots: Tensor | None, seed: Tensor | None, rates: Sequence[float],
-    dtype: torch.dtype, out_dtype: torch.dtype, block_r: int,
-) -> Tensor:  # fmt: skip
-    work = _Launch("shrink", x, slots, block_r, dtype, out_dtype, seed is not None)
-    tiles = work.rows * ceil_div(work.row_length, work.block_t)
-    splits = max(1, min(work.programs // tiles, work.column_tiles))
-    parts = x.new_empty((splits, len(a), work.tokens, block_r), dtype=torch.float32)
-    work.run(tiles * splits, *_shrink_inputs(work, x, a, seed, rates), parts, work.tokens, splits)
-    return parts.sum(0)
+    x: Tensor, a: Sequence[Tensor], slots: Tensor | None, factors: Factors, dtype: torch.dtype,
+    out_dtype: torch.dtype, lows: Tensor, ungated: Tensor | None = None,
+) -> None:  # fmt: skip
+    """It fills `lows`, and `ungated` with the bare products."""
+    precision, drops = dot_precision(hardware(x.device), out_dtype), factors.seed is not None
 
+    def plan() -> tuple[_Tiling, int, Launcher, _LowSums]:
+        tiling = _Tiling("shrink", _turned(a), lows, slots, dtype, x.dtype, precision, drops)
+        token_tiles = tiling.rows * ceil_div(tiling.row_length, tiling.block_t)
+        splits = max(1, min(tiling.programs // token_tiles, tiling.tiles))
+        return (
+            tiling,
+            splits,
+            tiling.launcher(token_tiles * splits),
+            _LowSums(tiling, factors, [1] * len(a), splits),
+        )
 
-def shrink_backward(
-    low_grad: Tensor, x: Tensor, a: Sequence[Tensor], slots: Tensor | None, seed: Tensor | None,
-    rates: Sequence[float], dtype: torch.dtype, out_dtype: torch.dtype, x_grad: Tensor | None, trains: bool,
-) -> Tensor | None:  # fmt: skip
-    """It fills `x_grad`, and returns the As' gradients, transposed: [(slots,) siblings, width, rank]."""
-    block_r = low_grad.shape[-1]
-    work = _Launch("shrink_backward", x, slots, block_r, _for_lows(dtype), out_dtype, seed is not None)
-    length, spans = work.spans()
-    parts = low_grad.new_empty((spans, len(a), x.shape[1], block_r)) if trains else None
-    inputs = _shrink_inputs(work, x, a, seed, rates)
-    work.run(spans * work.column_tiles, *inputs, low_grad.contiguous(), x_grad, parts, work.tokens, length)
-    return None if parts is None else work.add_up(parts, a[0])
-
-
-def _expand_inputs(work: _Launch, low: Tensor, b: Tensor) -> tuple[Any, ...]:
-    return low.contiguous(), b, _strides([b]), b.shape[-1], work.slots, work.row_length
+    kinds = kinds_of((x, slots, lows, ungated, factors.seed, *a, *factors.gates))
+    tiling, splits, launcher, sums = remembered(
+        (shrink, kinds, x.device, dtype, precision, *factors.rates), plan
+    )
+    parts = x.new_empty(sums.parts, dtype=torch.float32)
+    inputs = (x.contiguous(), tuple(a), slots, factors.seed, _thresholds(factors), tiling.row_length)
+    launcher(*inputs, parts, tiling.tokens, splits)
+    sums(parts, factors, slots, lows, ungated)
 
 
 def expand(
-    low: Tensor,
-    b: Tensor,
-    slots: Tensor | None,
-    addend: Tensor | None,
-    bias: Tensor | None,
-    dtype: torch.dtype,
-    out: Tensor,
-) -> None:
-    work = _Launch("expand", out, slots, low.shape[1], _for_lows(dtype), out.dtype)
-    length, spans = work.spans()
-    extras = (None if each is None else each.contiguous() for each in (addend, bias))
-    work.run(spans * work.column_tiles, *_expand_inputs(work, low, b), *extras, out, length)
+    lows: Tensor, b: Sequence[Tensor], slots: Tensor | None, addends: Sequence[Tensor],
+    biases: Sequence[Tensor | None], outs: Sequence[Tensor],
+) -> None:  # fmt: skip
+    out_dtype = outs[0].dtype
+    precision = dot_precision(hardware(lows.device), out_dtype)
+
+    def plan() -> tuple[_Tiling, Launcher]:
+        tiling = _Tiling("expand", b, lows, slots, lows.dtype, out_dtype, precision)
+        return tiling, tiling.launcher(HAS_BIAS=flags_of(biases))
+
+    kinds = kinds_of((lows, slots, *b, *biases, *addends))
+    tiling, launcher = remembered((expand, kinds, lows.device, out_dtype, precision), plan)
+    extras = filled(addends, dense=True), filled(biases, dense=True)
+    launcher(lows, tuple(b), slots, tiling.row_length, *extras, tuple(outs), tiling.tokens, tiling.span)
 
 
-def expand_backward(
-    grad: Tensor, low: Tensor, b: Tensor, slots: Tensor | None, dtype: torch.dtype, trains: bool
-) -> tuple[Tensor, Tensor | None]:
-    work = _Launch("expand_backward", grad, slots, low.shape[1], _for_lows(dtype), grad.dtype)
-    length, spans = work.spans()
-    low_parts = low.new_empty((work.column_tiles, *low.shape))
-    parts = low.new_empty((spans, grad.shape[1], low.shape[1])) if trains else None
-    work.run(
-        spans * work.column_tiles,
-        *_expand_inputs(work, low, b),
-        grad.contiguous(),
-        low_parts,
-        parts,
-        work.tokens,
-        length,
+class _Backward:
+    def __init__(
+        self, lows: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], slots: Tensor | None,
+        factors: Factors, out_dtype: torch.dtype, precision: str, found: Gradients,
+    ) -> None:  # fmt: skip
+        common, drops = (lows, slots, lows.dtype), factors.seed is not None
+        self.up = up = _Tiling("expand_backward", b, *common, out_dtype, precision)
+        self.down = down = _Tiling("shrink_backward", _turned(a), *common, x.dtype, precision, drops)
+        self.through_b, self.through_a = up.launcher(STARTS=_starts(up.widths)), down.launcher()
+        self.low_sums = _LowSums(up, factors, up.own_tiles)
+        self.a_sums = _GradientSums(down, _turned(found.a)) if found.a else None
+        self.b_sums = _GradientSums(up, found.b) if found.b else None
+
+
+def backward(
+    grads: Sequence[Tensor], lows: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor],
+    slots: Tensor | None, factors: Factors, needs: Needs, found: Gradients,
+) -> None:  # fmt: skip
+    out_dtype = grads[0].dtype
+    precision = dot_precision(hardware(x.device), out_dtype)
+    kinds = kinds_of((lows, x, slots, factors.seed, *grads, *a, *b, *factors.gates))
+    work = remembered(
+        (backward, kinds, x.device, precision, needs, *factors.rates),
+        lambda: _Backward(lows, x, a, b, slots, factors, out_dtype, precision, found),
     )
-    return low_parts.sum(0), None if parts is None else work.add_up(parts, b)
+    up, down = work.up, work.down
+
+    def room_for(sums: _LowSums | _GradientSums | None) -> Any:
+        return None if sums is None else x.new_empty(sums.parts, dtype=torch.float32)
+
+    goes_on = needs.x or needs.a
+    low_parts, b_parts = room_for(work.low_sums if goes_on or needs.gates else None), room_for(work.b_sums)
+    work.through_b(lows, tuple(b), slots, up.row_length, tuple(grads), low_parts, b_parts, up.tokens, up.span)
+    if work.b_sums:
+        work.b_sums(b_parts, slots, found.b)
+    if low_parts is not None:
+        work.low_sums(low_parts, factors, slots, low_grads := lows.new_empty(lows.shape), found.ungated)
+    if goes_on:
+        inputs = (x.contiguous(), tuple(a), slots, factors.seed, _thresholds(factors), down.row_length)
+        work.through_a(*inputs, low_grads, found.x, a_parts := room_for(work.a_sums), down.tokens, down.span)
+        if work.a_sums:
+            work.a_sums(a_parts, slots, found.a)

@@ -7,6 +7,8 @@ Sums across programs are left as parts, to be added in a fixed order. Matrices c
 import triton
 import triton.language as tl
 
+from ...gpu.tiles import pick, sibling_of
+
 _ROUNDS = tl.constexpr(7)  # the fewest with which Philox passes BigCrush
 
 
@@ -26,18 +28,19 @@ def _span(slots_ptr: tl.tensor, number: tl.tensor, row_length: tl.tensor, length
 @triton.jit
 def _matrix(
     pointer: tl.tensor,
-    strides: tl.tuple,
-    i: tl.constexpr,
+    sibling: tl.tensor,
     slot: tl.tensor,
     column: tl.tensor,
     width: tl.tensor,
-    rank: tl.tensor,
+    STRIDES: tl.constexpr,
+    RANKS: tl.constexpr,
     BLOCK_R: tl.constexpr,
 ) -> tl.tensor:
-    """[columns, rank] of the i-th matrix; zeros for no slot."""
-    r = tl.arange(0, BLOCK_R)[None, :]
-    tile = pointer + slot * strides[3 * i] + column[:, None] * strides[3 * i + 1] + r * strides[3 * i + 2]
-    return tl.load(tile, (column[:, None] < width) & (r < rank) & (slot >= 0), 0.0)
+    """[columns, rank] of a sibling's matrix; zeros for no slot."""
+    r = tl.arange(0, BLOCK_R)[None, :].to(tl.int64)
+    rows = pointer + slot * pick(STRIDES[0], sibling) + column[:, None] * pick(STRIDES[1], sibling)
+    inside = (column[:, None] < width) & (r < pick(RANKS, sibling)) & (slot >= 0)
+    return tl.load(rows + r * pick(STRIDES[2], sibling), inside, 0.0)
 
 
 @triton.jit
@@ -63,8 +66,6 @@ def _kept(
 def lora_fused_train_shrink(
     x_ptr: tl.tensor,
     matrices: tl.tuple,
-    strides: tl.tuple,
-    ranks: tl.tuple,
     slots_ptr: tl.tensor,
     seed_ptr: tl.tensor,
     thresholds: tl.tuple,
@@ -73,13 +74,15 @@ def lora_fused_train_shrink(
     tokens: tl.tensor,
     splits: tl.tensor,
     WIDTH: tl.constexpr,
+    STRIDES: tl.constexpr,
+    RANKS: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_R: tl.constexpr,
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """parts[split, sibling, token] = one part of `(x * mask) @ a.T`, for all siblings from one read of x."""
+    """parts[sibling, split, token] = one part of `(x * mask) @ a.T`, for all siblings from one read of x."""
     split, steps = tl.program_id(0) % splits, (WIDTH + BLOCK_N - 1) // BLOCK_N
     slot, first, stop = _span(slots_ptr, tl.program_id(0) // splits, row_length, BLOCK_T)
     token = (first + tl.arange(0, BLOCK_T)).to(tl.int64)
@@ -94,7 +97,7 @@ def lora_fused_train_shrink(
         ).to(DTYPE)
         sums: tl.tuple = ()
         for i in tl.static_range(len(matrices)):
-            a = _matrix(matrices[i], strides, i, slot, column, WIDTH, ranks[i], BLOCK_R).to(DTYPE)
+            a = _matrix(matrices[i], i, slot, column, WIDTH, STRIDES, RANKS, BLOCK_R).to(DTYPE)
             own = x
             if seed_ptr is not None:
                 own = tl.where(
@@ -103,7 +106,7 @@ def lora_fused_train_shrink(
             sums += (tl.dot(own, a, lows[i], input_precision=PRECISION),)
         lows = sums
     for i in tl.static_range(len(matrices)):
-        rows = parts_ptr + ((split * len(matrices) + i).to(tl.int64) * tokens + token) * BLOCK_R
+        rows = parts_ptr + ((i * splits + split).to(tl.int64) * tokens + token) * BLOCK_R
         tl.store(rows[:, None] + tl.arange(0, BLOCK_R), lows[i], (token < stop)[:, None])
 
 
@@ -111,8 +114,6 @@ def lora_fused_train_shrink(
 def lora_fused_train_shrink_backward(
     x_ptr: tl.tensor,
     matrices: tl.tuple,
-    strides: tl.tuple,
-    ranks: tl.tuple,
     slots_ptr: tl.tensor,
     seed_ptr: tl.tensor,
     thresholds: tl.tuple,
@@ -123,6 +124,8 @@ def lora_fused_train_shrink_backward(
     tokens: tl.tensor,
     span: tl.tensor,
     WIDTH: tl.constexpr,
+    STRIDES: tl.constexpr,
+    RANKS: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_R: tl.constexpr,
@@ -138,7 +141,7 @@ def lora_fused_train_shrink_backward(
     held: tl.tuple = ()
     grads: tl.tuple = ()
     for i in tl.static_range(len(matrices)):
-        held += (_matrix(matrices[i], strides, i, slot, column, WIDTH, ranks[i], BLOCK_R).to(DTYPE).T,)
+        held += (_matrix(matrices[i], i, slot, column, WIDTH, STRIDES, RANKS, BLOCK_R).to(DTYPE).T,)
         grads += (tl.zeros((BLOCK_N, BLOCK_R), tl.float32),)
     for start in range(first, stop, BLOCK_T):
         token = (start + tl.arange(0, BLOCK_T)).to(tl.int64)
@@ -149,7 +152,7 @@ def lora_fused_train_shrink_backward(
         sums: tl.tuple = ()
         for i in tl.static_range(len(matrices)):
             rows = low_grad_ptr + (token + i * tokens.to(tl.int64)) * BLOCK_R
-            low_grad = tl.load(rows[:, None] + r, (token < stop)[:, None], 0.0).to(DTYPE)
+            low_grad = tl.load(rows[:, None] + r, (token < stop)[:, None], 0.0)
             if seed_ptr is not None:
                 kept = _kept(seed, i, token, first_column, thresholds[i], BLOCK_N)
                 x_grad += tl.where(kept, tl.dot(low_grad, held[i], input_precision=PRECISION), 0.0)
@@ -168,79 +171,89 @@ def lora_fused_train_shrink_backward(
             tl.store(part[:, None] + r, grads[i], (column < WIDTH)[:, None])
 
 
-@triton.jit(do_not_specialize=["row_length", "span"])
+@triton.jit(do_not_specialize=["row_length", "tokens", "span"])
 def lora_fused_train_expand(
-    low_ptr: tl.tensor,
-    b_ptr: tl.tensor,
-    strides: tl.tuple,
-    rank: tl.tensor,
+    lows_ptr: tl.tensor,
+    matrices: tl.tuple,
     slots_ptr: tl.tensor,
     row_length: tl.tensor,
-    addend_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    out_ptr: tl.tensor,
+    addend_ptrs: tl.tuple,
+    bias_ptrs: tl.tuple,
+    out_ptrs: tl.tuple,
+    tokens: tl.tensor,
     span: tl.tensor,
-    WIDTH: tl.constexpr,
+    WIDTHS: tl.constexpr,
+    TILES: tl.constexpr,
+    STRIDES: tl.constexpr,
+    RANKS: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_R: tl.constexpr,
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """out = addend + bias + low @ b.T."""
-    column_tiles: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
-    slot, first, stop = _span(slots_ptr, tl.program_id(0) // column_tiles, row_length, span)
-    column = (tl.program_id(0) % column_tiles * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
-    b = _matrix(b_ptr, strides, 0, slot, column, WIDTH, rank, BLOCK_R).to(DTYPE).T
+    """out = addend + bias + low @ b.T, for each sibling."""
+    slot, first, stop = _span(slots_ptr, tl.program_id(0) // TILES, row_length, span)
+    sibling, tile = sibling_of(tl.program_id(0) % TILES, WIDTHS, len(matrices), BLOCK_N)
+    width, column = pick(WIDTHS, sibling), (tile * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
+    b = _matrix(pick(matrices, sibling), sibling, slot, column, width, STRIDES, RANKS, BLOCK_R).to(DTYPE).T
+    low_row = lows_ptr + sibling * tokens.to(tl.int64) * BLOCK_R + tl.arange(0, BLOCK_R)
+    out_ptr = pick(out_ptrs, sibling)
     for start in range(first, stop, BLOCK_T):
-        token = (start + tl.arange(0, BLOCK_T)).to(tl.int64)
-        offsets, inside = token[:, None] * WIDTH + column, (token < stop)[:, None] & (column < WIDTH)
-        low = tl.load(
-            low_ptr + token[:, None] * BLOCK_R + tl.arange(0, BLOCK_R), (token < stop)[:, None], 0.0
-        )
-        total = tl.dot(low.to(DTYPE), b, input_precision=PRECISION)
-        if bias_ptr is not None:
-            total += tl.load(bias_ptr + column, column < WIDTH, 0.0).to(tl.float32)
-        if addend_ptr is not None:
-            total += tl.load(addend_ptr + offsets, inside, 0.0).to(tl.float32)
+        token = (start + tl.arange(0, BLOCK_T)).to(tl.int64)[:, None]
+        offsets, inside = token * width + column, (token < stop) & (column < width)
+        total = tl.dot(tl.load(low_row + token * BLOCK_R, token < stop, 0.0), b, input_precision=PRECISION)
+        if bias_ptrs is not None:
+            has_bias = (column < width) & (pick(HAS_BIAS, sibling) != 0)
+            total += tl.load(pick(bias_ptrs, sibling) + column, has_bias, 0.0).to(tl.float32)
+        if addend_ptrs is not None:
+            total += tl.load(pick(addend_ptrs, sibling) + offsets, inside, 0.0).to(tl.float32)
         tl.store(out_ptr + offsets, total, inside)
 
 
 @triton.jit(do_not_specialize=["row_length", "tokens", "span"])
 def lora_fused_train_expand_backward(
-    low_ptr: tl.tensor,
-    b_ptr: tl.tensor,
-    strides: tl.tuple,
-    rank: tl.tensor,
+    lows_ptr: tl.tensor,
+    matrices: tl.tuple,
     slots_ptr: tl.tensor,
     row_length: tl.tensor,
-    grad_ptr: tl.tensor,
+    grad_ptrs: tl.tuple,
     low_parts_ptr: tl.tensor,
     parts_ptr: tl.tensor,
     tokens: tl.tensor,
     span: tl.tensor,
-    WIDTH: tl.constexpr,
+    WIDTHS: tl.constexpr,
+    TILES: tl.constexpr,
+    STARTS: tl.constexpr,
+    STRIDES: tl.constexpr,
+    RANKS: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_R: tl.constexpr,
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """low_parts[column tile] of the low's gradient, and parts[span] of B's unless it is frozen."""
-    column_tiles: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
-    number, tile = tl.program_id(0) // column_tiles, (tl.program_id(0) % column_tiles).to(tl.int64)
+    """low_parts[column tile] of the lows' gradients, and parts[span] of the Bs'. Either may be left out."""
+    number, place = tl.program_id(0) // TILES, tl.program_id(0) % TILES
     slot, first, stop = _span(slots_ptr, number, row_length, span)
-    column, r = tile * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_R)
-    b = _matrix(b_ptr, strides, 0, slot, column, WIDTH, rank, BLOCK_R).to(DTYPE)
+    sibling, tile = sibling_of(place, WIDTHS, len(matrices), BLOCK_N)
+    width, column = pick(WIDTHS, sibling), (tile * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
+    b = _matrix(pick(matrices, sibling), sibling, slot, column, width, STRIDES, RANKS, BLOCK_R).to(DTYPE)
+    r, grad_ptr = tl.arange(0, BLOCK_R), pick(grad_ptrs, sibling)
+    low_row = lows_ptr + sibling * tokens.to(tl.int64) * BLOCK_R + r
     b_grad = tl.zeros((BLOCK_N, BLOCK_R), tl.float32)
     for start in range(first, stop, BLOCK_T):
         token = (start + tl.arange(0, BLOCK_T)).to(tl.int64)[:, None]
-        grad = tl.load(grad_ptr + token * WIDTH + column, (token < stop) & (column < WIDTH), 0.0).to(DTYPE)
+        grad = tl.load(grad_ptr + token * width + column, (token < stop) & (column < width), 0.0).to(DTYPE)
         if parts_ptr is not None:
-            low = tl.load(low_ptr + token * BLOCK_R + r, token < stop, 0.0).to(DTYPE)
+            low = tl.load(low_row + token * BLOCK_R, token < stop, 0.0)
             b_grad = tl.dot(grad.T, low, b_grad, input_precision=PRECISION)
-        low_grad = tl.dot(grad, b, input_precision=PRECISION)
-        tl.store(low_parts_ptr + (tile * tokens + token) * BLOCK_R + r, low_grad, token < stop)
+        if low_parts_ptr is not None:
+            low_grad = tl.dot(grad, b, input_precision=PRECISION)
+            tl.store(
+                low_parts_ptr + (place.to(tl.int64) * tokens + token) * BLOCK_R + r, low_grad, token < stop
+            )
     if parts_ptr is not None:
-        part = parts_ptr + (number.to(tl.int64) * WIDTH + column) * BLOCK_R
-        tl.store(part[:, None] + r, b_grad, (column < WIDTH)[:, None])
+        row = number.to(tl.int64) * STARTS[len(matrices)] + pick(STARTS, sibling) + column[:, None]
+        tl.store(parts_ptr + row * BLOCK_R + r, b_grad, (column < width)[:, None])

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...gpu.hardware import ceil_div, launch
+from ...gpu.hardware import ceil_div
+from ...gpu.launching import launch
 from ...routing import ERROR, route
 
 _CHUNK = 512

@@ -8,7 +8,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ...gpu.hardware import ceil_div, hardware, launch, power_of_two
+from ...gpu.hardware import ceil_div, hardware, power_of_two
+from ...gpu.launching import launch
 from ..problem import MAX_ROW_AXES, Merge
 from .grouping import group_by_owner
 from .kernels import lora_fused_merge, lora_fused_merge_backward
