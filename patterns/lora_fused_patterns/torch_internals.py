@@ -278,6 +278,16 @@ def dynamo_settings(**settings: Any) -> Callable[[], Callable[[], None]]:
     return config._make_closure_patcher(**{key: v for key, v in settings.items() if hasattr(config, key)})
 
 
+def guarded_constants(guards: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    """The source and the value of what a guard filter's entries hold equal."""
+    return ((g.name, g.value) for g in guards if g.guard_type in ("CONSTANT_MATCH", "EQUALS_MATCH"))
+
+
+def guarded_tensor(guard: Any) -> str:
+    """The source of the tensor whose shape and type it checks, if that is what it does."""
+    return guard.name if guard.guard_type == "TENSOR_MATCH" else ""
+
+
 def traces_into_checkpoints() -> bool:
     return bool(getattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", False))
 

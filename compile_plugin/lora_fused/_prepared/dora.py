@@ -1,6 +1,6 @@
 """DoRA's row norms, ||W + scale * B A||, made outside the graph and only when the weights have changed."""
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,7 +41,7 @@ def norms_table(held: Tensor | None, magnitudes: Tensor) -> Tensor:
 class _Adapter:
     layers: list[Any]
     slot: int
-    weights: list[Tensor]
+    weights: list[Tensor]  # its own; the base's are watched once for all adapters
     setting: Hashable  # what else the norms depend on
     versions: list[int] | None = None
     may_change: bool = False  # a fused optimiser's step leaves the versions as they are
@@ -50,6 +50,8 @@ class _Adapter:
 class Norms:
     def __init__(self) -> None:
         self._adapters: dict[str, _Adapter] = {}
+        self._bases: list[Tensor] = []
+        self._base_versions: list[int] = []
 
     def __contains__(self, name: str) -> bool:
         return name in self._adapters
@@ -60,6 +62,9 @@ class Norms:
 
     def relist(self, banked: Sequence[Any], slot_of: Mapping[str, int]) -> None:
         layers = [layer for layer in banked if layer._lora_fused.norms is not None]
+        self._watch_bases()
+        self._bases = _with_versions(layer.get_base_layer().weight for layer in layers)
+        self._base_versions = versions_of(self._bases)
         earlier, self._adapters = self._adapters, {}
         for name, slot in slot_of.items() if layers else ():
             if own := [layer for layer in layers if peft_internals.is_dora(layer, name)]:
@@ -71,28 +76,35 @@ class Norms:
             table = layer._lora_fused.norms
             table[[slot for slot in range(len(table)) if slot not in taken]] = NO_NORM
 
+    def _watch_bases(self) -> None:
+        if (versions := versions_of(self._bases)) != self._base_versions:
+            self._base_versions = versions
+            self.forget()
+
     def keep_up(self, names: Collection[str], trains: bool) -> None:
+        self._watch_bases()
         for name in names if self._adapters else ():
             if (adapter := self._adapters.get(name)) is None:
                 continue
             versions = versions_of(adapter.weights)
             if adapter.may_change or versions != adapter.versions:
                 _compute(adapter, name)
-                adapter.may_change = adapter.may_change and any(w.grad is not None for w in adapter.weights)
+                adapter.may_change = adapter.may_change and any(
+                    w.grad is not None for w in (*adapter.weights, *self._bases)
+                )
             adapter.versions, adapter.may_change = versions, adapter.may_change or trains
 
 
+def _with_versions(weights: Iterable[Tensor]) -> list[Tensor]:
+    return [weight for weight in weights if not weight.is_inference()]
+
+
 def _listed(layers: list[Any], name: str, slot: int) -> _Adapter:
-    parts = ((layer.get_base_layer().weight, *peft_internals.lora_parts(layer, name)[:2]) for layer in layers)
-    weights = [weight for own in parts for weight in own]
+    own = [weight for layer in layers for weight in peft_internals.lora_parts(layer, name)[:2]]
+    weights = [*own, *(layer.get_base_layer().weight for layer in layers)]
     tables = tuple((WeakIdRef(layer._lora_fused.norms), layer.scaling[name]) for layer in layers)
-    addresses = tuple(map(stamp_of, weights))
-    return _Adapter(
-        layers,
-        slot,
-        [w for w in weights if not w.is_inference()],
-        (slot, tables, addresses, tuple(map(id, weights))),
-    )
+    setting = slot, tables, tuple(map(stamp_of, weights)), tuple(map(id, weights))
+    return _Adapter(layers, slot, _with_versions(own), setting)
 
 
 @bookkeeping()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from . import forwards, peft_internals
 from .dora import norms_table
+from .guards import described, guard_description
 from .mix import columns, is_weighted, only, repeated
 from .routing import ForPeft, Operands, Routing, SavedLinears, SavedWeights, Switchboard, TokenRows
 from .state import LayerState
@@ -130,6 +131,7 @@ class _LinearLora(_Lora):
     def _routed(
         self: Any, operands: Operands, routing: Routing, x: Tensor, *args: Any, **kwargs: Any
     ) -> Tensor:
+        guard_description(operands)
         return forwards.linear_lora(self, x, self.base_layer(x, *args, **kwargs), operands, routing)
 
 
@@ -217,4 +219,4 @@ def fill_banks(layer: Any, slot_of: Mapping[str, int], count: int, rank: int, ti
         dict.__setitem__(layer.scaling, name, scale)
     scales = state.table("scales", values, torch.promote_types(a.dtype, torch.float32), a.device)
     state.norms = None if magnitudes is None else norms_table(state.norms, magnitudes)
-    state.usual = state.operands = Operands(a, b, bias, scales, magnitudes, state.norms)
+    state.usual = state.operands = described(Operands(a, b, bias, scales, magnitudes, state.norms))

@@ -84,7 +84,7 @@ def _own_operands(
     layer: Any, slot_of: dict[str, int], used: list[int], trains: bool, drops_out: bool
 ) -> Operands:
     state = layer._lora_fused
-    operands: Operands = state.usual
+    operands: Operands = state.usual._replace(description="")
     if drops_out:
         own = {
             slot_of[name]: getattr(part, "p", 0.0) * part.training

@@ -27,6 +27,7 @@ class Operands(NamedTuple):
     magnitudes: Tensor | None
     norms: Tensor | None  # with a last row for no slot; negative for a slot without DoRA
     dropout: Tensor | float = 0.0  # one rate for all slots is fused
+    description: str = ""  # of the tensors, if they are the layer's usual ones
 
 
 class SavedWeights(NamedTuple):

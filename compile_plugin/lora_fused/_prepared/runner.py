@@ -13,6 +13,7 @@ from lora_fused_patterns import torch_internals
 
 from .._backend import backend
 from .._options import parse_options
+from .guards import guards_to_keep
 from .subclassing import plain_forward
 
 _CUDA_GRAPHS = "triton.cudagraphs"
@@ -64,6 +65,8 @@ class Runner:
         settings = dict(self._settings)
         if self._asks_for_graphs is not False:
             settings["options"] = {**settings["options"], _CUDA_GRAPHS: graphs}
+        if "mode" not in settings:  # torch refuses a mode beside options
+            settings["options"] = {"guard_filter_fn": guards_to_keep, **(settings.get("options") or {})}
         return torch.compile(run, **settings)
 
     def uses_graphs(self, purpose: Purpose) -> bool:

@@ -13,6 +13,7 @@ from peft.tuners.lora import LoraLayer
 from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotswap
 
 import lora_fused
+from lora_fused._prepared.guards import guards_to_keep
 from peft_models import MIX, assert_same_logits, llama, prompt, saved_adapter, twins
 from support import DEVICE, QUICK, assert_close, fused_calls, needs_gpu, no_compile
 
@@ -45,6 +46,30 @@ def test_banks_go_straight_into_four_fused_ops(dtype):
         banks = [node for node in nodes if node.name.endswith(("operands_a", "operands_b"))]
         assert len(banks) == 14
         assert {str(user.target) for bank in banks for user in bank.users} == {"lora_fused.project.default"}
+
+
+def test_one_guard_stands_for_a_layers_banks(monkeypatch):
+    dropped = []
+
+    def spy(guards):
+        kept = guards_to_keep(guards)
+        dropped.extend(
+            guard.name.split(".")[-1] for guard, stays in zip(guards, kept, strict=True) if not stays
+        )
+        return kept
+
+    monkeypatch.setattr("lora_fused._prepared.runner.guards_to_keep", spy)
+    fast, plain = twins(llama((4, 8, 3), target_modules=["v_proj"]))
+    assert_same_logits(fast, plain, adapter_names=MIX)
+    assert sorted(dropped) == ["a", "b", "scales"]
+    for change in (
+        lambda: lora_fused.prepare(fast, max_rank=9),
+        lambda: lora_fused.prepare(fast, max_adapters=7),
+    ):
+        change()
+        with lora_fused.capture() as report:
+            assert_same_logits(fast, plain, adapter_names=MIX)
+        assert len(report.graphs) == 1
 
 
 def test_mixes_switches_and_scales():
