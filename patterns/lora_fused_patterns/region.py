@@ -34,13 +34,20 @@ class Region:
         return {*self.roots, *(factor.value for factor in self.inner)}
 
 
+def writes_in_the_way(view: GraphView, factor: Factor, position: int) -> list[Value]:
+    """The writes that make an input at `position` differ from what was read. Its reader may be one."""
+    if position <= factor.read_at:
+        return view.writes_between(factor.value, position, factor.read_at)
+    return view.writes_between(factor.value, max(factor.read_at - 1, factor.value.position), position)
+
+
 def obstacle(view: GraphView, region: Region) -> Reason | None:
     """Why the region cannot become one call, if it cannot."""
     position, inside = region.position, region.values()
     if len({root.epoch for root in region.roots}) > 1:
         return reasons.MODE_CHANGES
     for factor in region.inputs:
-        if not inside.issuperset(view.writes_between(factor.value, *sorted((factor.read_at, position)))):
+        if not inside.issuperset(writes_in_the_way(view, factor, position)):
             return reasons.CHANGED
         if factor.value.overwrites is not None and factor.value.position >= position:
             return reasons.LATE

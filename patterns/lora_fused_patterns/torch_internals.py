@@ -20,6 +20,7 @@ from torch._C._dynamo.eval_frame import (
 )
 from torch._dispatch.python import enable_python_dispatcher
 from torch.utils import _pytree
+from torch.utils._sympy.functions import FloorDiv
 
 from lora_fused_kernels.library import is_dtensor
 
@@ -36,6 +37,10 @@ def symbolic(size: int | torch.SymInt) -> Any:
     if not isinstance(size, torch.SymInt):
         return size
     expression = size.node.expr
+    if expression.has(FloorDiv):  # a view's -1 leaves s * s // s as it is
+        expression = expression.replace(
+            FloorDiv, lambda a, b: a / b if (a / b).is_integer else FloorDiv(a, b)
+        )
     return int(expression) if expression.is_number else expression
 
 

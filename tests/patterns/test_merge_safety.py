@@ -213,3 +213,31 @@ def test_a_chain_keeps_the_writes_that_an_escaping_step_needs(escapes):
         return part + v[2] * (s[2] - whole).exp()[:, None], part if escapes == "value" else weight
 
     assert compare(chain, lambda: (randn(3, 5, 8), randn(3, 5))).counts["merge"]
+
+
+def test_an_input_that_its_own_reader_overwrites():
+    def function(va, sa, vb, sb):
+        with torch.no_grad():
+            hidden = sa.T  # the proof cannot see behind this, so the differences become the inputs
+        top = hidden.maximum(sb)
+        wa, wb = (hidden - top).exp(), (sb - top).exp_()
+        total = wa.clone().add_(wb)
+        early = top + total.log()
+        return (va * wa[..., None] + vb * wb[..., None]) / total[..., None], early, wb + 1
+
+    compare(function, lambda: (randn(3, 3, 8), randn(3, 3), randn(3, 3, 8), randn(3, 3)))
+
+
+def test_a_stacked_near_miss_with_several_terms():
+    def function(v, s):
+        weights = (s - s.amax(1, keepdim=True)).exp()
+        return (v * (weights / weights.sum(1, keepdim=True).tanh())[..., None]).sum(1)
+
+    assert not compare(function, lambda: (randn(5, 3, 8), randn(5, 3))).rewrites
+
+
+def test_symbolic_sizes_that_einsum_divides():
+    def function(v, s):
+        return torch.einsum("abc,abcd->acd", s.softmax(1), v), s.logsumexp(1)
+
+    assert compare(function, lambda: (randn(3, 3, 3, 3), randn(3, 3, 3)), dynamic=True).counts["merge"] == 1

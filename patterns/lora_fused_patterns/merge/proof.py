@@ -64,7 +64,7 @@ class Prover:
     def find(self) -> Found | None:
         terms, totals = self._terms(self.ratio.top, 1), self._terms(self._divisor(), -1)
         features = self._features(terms)
-        if not features or len(terms) < (1 if self.expansion.states else 2):
+        if not features or (len(terms) != 1 if self.expansion.states else len(terms) < 2):
             return None
         for rate, maxima in itertools.islice(self._exponents(terms), _MOST_GUESSES):
             guess = self._guess(features, terms, totals, rate, maxima)

@@ -12,7 +12,7 @@ from ..canonical import Add, Cast, Concat, Function, Product, Scatter, Value, is
 from ..devices import why_no_kernel
 from ..network import Factor, Labels
 from ..reasons import Reason
-from ..region import Region, obstacle, unreadable_input
+from ..region import Region, obstacle, unreadable_input, writes_in_the_way
 from ..rule import Findings, Match, OnFailure
 from ..torch_internals import example, storage_id
 from ..view import GraphView
@@ -223,9 +223,7 @@ def _unsupported(view: GraphView, found: Found) -> Reason | None:
 def _placed(view: GraphView, found: Found) -> Region | Reason:
     """The call goes where v is made, or else before the first write to one of its inputs."""
     root, inputs = found.root.value, _inputs(found)
-    writes = [
-        write.position for f in inputs for write in view.writes_between(f.value, f.read_at, root.position)
-    ]
+    writes = [write.position for f in inputs for write in writes_in_the_way(view, f, root.position)]
     reason = None
     for place in [root.position, *sorted(writes)[: not root.visible_write]]:
         found.sums = [each for each in found.sums if _can_be_replaced(view, each[0].value, place)]

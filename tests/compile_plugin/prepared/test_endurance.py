@@ -11,6 +11,7 @@ from peft_models import llama, saved_adapter, twins
 from support import assert_close, needs_gpu, no_compile, randint
 
 STEPS, STEPS_FOR_EACH_SWAP, ROWS = 10_000, 50, 6
+SMALL_POOL_BLOCK = 2 * 2**20  # what the allocator takes at a time
 
 
 @needs_gpu
@@ -46,5 +47,7 @@ def test_memory_stays_flat_and_nothing_compiles(tmp_path, no_grad):
     with no_compile():
         for turn in range(STEPS // STEPS_FOR_EACH_SWAP):
             serve_one_adapter(turn)
-    assert memory() == before
+    allocated, reserved = memory()
+    assert allocated == before[0]
+    assert reserved <= before[1] + 2 * SMALL_POOL_BLOCK  # it may split its small blocks another way
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
