@@ -68,7 +68,11 @@ def main() -> None:
     parser.add_argument(
         "--patience", type=float, default=3600, help="seconds to wait for a variant to compile"
     )
-    parser.add_argument("--profile", action="store_true", help="add each GPU kernel's time to the JSON file")
+    parser.add_argument(
+        "--profile",
+        action="store_true",
+        help="add the time of each GPU kernel in our variants to the JSON file",
+    )
     arguments = parser.parse_args()
     has_gpu = torch.cuda.is_available()
     sections = arguments.sections or [name for name in SECTIONS if name in (ON_GPU if has_gpu else ON_CPU)]

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from rich.progress import Progress
 
-from .results import Measurement
+from .results import OURS, Measurement
 from .timing import kernel_times
 
 ROUNDS = 7
@@ -49,7 +49,7 @@ def _serve(job: Job, parent: Connection) -> None:
             parent.send([Measurement(v.workload, v.name, v.facts) for v in variants])
             while request := parent.recv():
                 if request == _PROFILE:
-                    parent.send([kernel_times(variant.sample) for variant in variants])
+                    parent.send([kernel_times(v.sample) if v.name == OURS else {} for v in variants])
                     continue
                 turns = [[variant.sample() for variant in variants] for _ in range(variants[0].turns)]
                 parent.send([_medians(own) for own in zip(*turns, strict=True)])

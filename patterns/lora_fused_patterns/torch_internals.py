@@ -229,6 +229,12 @@ def mark_static(tensor: torch.Tensor) -> torch.Tensor:
     return mark_static_address(tensor)
 
 
+def marked_like(tensor: torch.Tensor, marked: torch.Tensor) -> torch.Tensor:
+    """As `mark_static`, by copying its marks, which is quicker."""
+    vars(tensor).update({key: value for key, value in vars(marked).items() if key.startswith("_dynamo_")})
+    return tensor
+
+
 def mark_static_address(tensor: torch.Tensor) -> torch.Tensor:
     torch._dynamo.mark_static_address(tensor, guard=False)
     return tensor

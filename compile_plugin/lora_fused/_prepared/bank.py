@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from lora_fused_patterns.torch_internals import is_sole_user, mark_static
+from lora_fused_patterns.torch_internals import is_sole_user, mark_static, marked_like
 
 _SLOT_ALIGNMENT = 8  # elements; compilers assume that a parameter starts on 16 bytes
 
@@ -140,9 +140,8 @@ class Bank:
                 tenant.move_out()
         # With nothing to train here it still needs a gradient, so that every mix takes the same graph.
         parameters: list[Tensor] = [tenant.parameter for tenant in trained.values()]
-        return mark_static(
-            _Link.apply(self, list(trained), *parameters or [torch.empty(0, requires_grad=True)])
-        )
+        link = _Link.apply(self, list(trained), *parameters or [torch.empty(0, requires_grad=True)])
+        return marked_like(link, self.tensor)
 
 
 def _span(tensor: Tensor) -> int:
