@@ -71,7 +71,10 @@ def projections(groups: Sequence[Group], ids: Tensor | None, adapted: Sequence[i
 
 
 def _sample(step: Step, replay: Step) -> dict[str, float]:
-    return {"ms": wall_ms(step, 3, "cuda") / COPIES, "device_ms": replay_ms(replay, 1) / COPIES}
+    figures = {"ms": wall_ms(step, 5, "cuda") / COPIES, "device_ms": replay_ms(replay, 1) / COPIES}
+    if torch.cuda.memory_reserved() > 2**32:  # Inductor's gathers would crowd the other processes out
+        torch.cuda.empty_cache()
+    return figures
 
 
 def _variants(shape: Shape, tokens: int, layers: list[list[Group]]) -> list[Variant]:

@@ -83,6 +83,7 @@ def _prepare(training: Training, name: str) -> list[Variant]:
     def sample() -> dict[str, float]:
         torch.cuda.reset_peak_memory_stats()
         ms = wall_ms(timed, 4, "cuda")
+        torch.cuda.empty_cache()  # the other variants' processes need the room
         return {"ms": ms, "peak_gib": torch.cuda.max_memory_allocated() / 2**30}
 
     return [Variant(str(training), name, sample, facts)]

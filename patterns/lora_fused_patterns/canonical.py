@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from .sizes import Size, shape_of
+from .torch_internals import storage_id
 
 # For each axis its labels, outermost first; none if it broadcasts.
 LocalAxes = tuple[tuple[Hashable, ...], ...]
@@ -51,6 +52,11 @@ class Value:
     @property
     def is_tensor(self) -> bool:
         return isinstance(self.example, torch.Tensor)
+
+    @cached_property
+    def memory(self) -> int | None:
+        """Equal for aliases."""
+        return storage_id(self.example)
 
     @cached_property
     def shape(self) -> tuple[Size, ...]:

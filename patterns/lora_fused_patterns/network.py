@@ -6,6 +6,7 @@ into a `Selector`: table[ids[t]] = sum over l of (ids[t] == l) * table[l].
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -40,6 +41,8 @@ class Labels:
 
     def flat(self, *axes: Iterable[int]) -> Axis:
         """The labels of some axes in order, with every split applied."""
+        if not self._halves:
+            return tuple(itertools.chain(*axes))
         flat: list[int] = []
         for axis in axes:
             for label in axis:

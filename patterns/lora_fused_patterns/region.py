@@ -10,7 +10,7 @@ from . import effects, reasons
 from .canonical import Integers, Select, Value
 from .network import Factor
 from .reasons import Reason
-from .torch_internals import is_plain_tensor, is_readable, storage_id
+from .torch_internals import is_plain_tensor, is_readable
 from .view import GraphView
 
 
@@ -90,7 +90,7 @@ def overwritten_later(view: GraphView, region: Region) -> set[int | None]:
     dropped = {value for value in region.values() if value.is_write}
     end = len(view.values)
     return {
-        storage_id(value.example)
+        value.memory
         for value in (factor.value for factor in region.inputs if factor.value.is_tensor)
         if not dropped.issuperset(view.writes_between(value, region.position - 1, end))
     }

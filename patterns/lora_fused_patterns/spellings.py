@@ -3,6 +3,7 @@
 Each reader takes a call's arguments as torch does, and returns None for a use that it does not know.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
@@ -40,26 +41,30 @@ class Call(Protocol):
 
 
 Reader = Callable[..., Op | None]
-_READERS: dict[str, tuple[Reader, inspect.Signature]] = {}
+_READERS: dict[str, Reader] = {}
 
 
 def reads(*names: str) -> Callable[[Reader], Reader]:
     def register(reader: Reader) -> Reader:
-        _READERS.update(dict.fromkeys(names, (reader, inspect.signature(reader))))
+        _READERS.update(dict.fromkeys(names, reader))
         return reader
 
     return register
 
 
-def read(name: str, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Op | None:
-    if name not in _READERS or "out" in kwargs:
-        return None
-    reader, signature = _READERS[name]
+@functools.cache
+def _takes(reader: Reader, positional: int, named: tuple[str, ...]) -> bool:
     try:
-        signature.bind(call, *args, **kwargs)
+        inspect.signature(reader).bind(*range(positional), **dict.fromkeys(named))
     except TypeError:
+        return False
+    return True
+
+
+def read(name: str, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Op | None:
+    if name not in _READERS or "out" in kwargs or not _takes(_READERS[name], 1 + len(args), tuple(kwargs)):
         return None
-    return reader(call, *args, **kwargs)
+    return _READERS[name](call, *args, **kwargs)
 
 
 def is_number(item: object) -> bool:

@@ -80,7 +80,8 @@ def is_readable(value: object) -> bool:
 
 
 def _local(value: Any) -> Any:
-    return value._local_tensor if is_dtensor(value) else value
+    is_usual = type(value) is torch._subclasses.FakeTensor
+    return value._local_tensor if not is_usual and is_dtensor(value) else value
 
 
 def owns_memory(tensor: torch.Tensor) -> bool:

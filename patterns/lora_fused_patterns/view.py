@@ -47,6 +47,10 @@ class GraphView:
         self.values: list[Value] = []
         self.position = {node: position for position, node in enumerate(graph.nodes)}
         self.dataflow = nx.DiGraph()
+        self.dataflow.add_nodes_from(graph.nodes)
+        self.dataflow.add_edges_from(
+            (source, node) for node in graph.nodes for source in node.all_input_nodes
+        )
         self._current: dict[fx.Node, Value] = {}
         self._aliases: dict[int | None, list[fx.Node]] = defaultdict(list)
         self._writes: dict[int | None, list[int]] = defaultdict(list)
@@ -64,17 +68,17 @@ class GraphView:
 
     def writes_between(self, value: Value, start: int, stop: int) -> list[Value]:
         """The writes to a value's memory strictly between two positions."""
-        positions = self._writes.get(storage_id(value.example), [])
+        positions = self._writes.get(value.memory, [])
         return [
             self.values[p] for p in positions[bisect_right(positions, start) : bisect_left(positions, stop)]
         ]
 
     def is_input(self, value: Value) -> bool:
         """Whether its memory is that of one of the graph's inputs."""
-        return any(not alias.op.startswith("call") for alias in self._aliases[storage_id(value.example)][:1])
+        return any(not alias.op.startswith("call") for alias in self._aliases[value.memory][:1])
 
     def is_trusted(self, value: Value) -> bool:
-        return not value.is_tensor or storage_id(value.example) not in self._reshaped
+        return not self._reshaped or not value.is_tensor or value.memory not in self._reshaped
 
     def _add(self, node: fx.Node, epoch: int) -> None:
         written = effects.written(node)
@@ -109,10 +113,8 @@ class GraphView:
 
         self._current[node] = value
         self.values.append(value)
-        self.dataflow.add_node(node)
-        self.dataflow.add_edges_from((source, node) for source in node.all_input_nodes)
         if value.is_tensor:
-            self._aliases[storage_id(value.example)].append(node)
+            self._aliases[value.memory].append(node)
         for storage in {storage_id(example(n)) for n in written}:
             self._writes[storage].append(value.position)
 
@@ -135,7 +137,7 @@ class GraphView:
     def _contents(self, node: fx.Node) -> Value:
         """What a read of the node sees now."""
         value = self._current[node]
-        writes = self._writes.get(storage_id(value.example))
+        writes = self._writes.get(value.memory)
         if writes and writes[-1] > value.position:
             changed = Value(value.example, node, writes[-1], value.epoch, overwrites=value)
             changed.identity = (node, changed.position)

@@ -215,7 +215,7 @@ def _unsupported(view: GraphView, found: Found) -> Reason | None:
     writes = {factor.value.position for factor in found.inner if factor.value.visible_write}
     for value in view.values[min(writes, default=root.position) : root.position]:
         memory = (storage_id(example(node)) for node in value.origin.all_input_nodes)
-        if value.position not in writes and storage_id(root.example) in memory:
+        if value.position not in writes and root.memory in memory:
             return reasons.HALF_WRITTEN
     return None
 
