@@ -14,6 +14,7 @@ import lora_fused_kernels
 import lora_fused_patterns
 from lora_fused_kernels.xla import setup
 from lora_fused_patterns import torch_internals
+from lora_fused_patterns.graphs import is_our_op, parts_of
 from lora_fused_patterns.torch_internals import Compiled
 
 from . import _openxla
@@ -34,8 +35,7 @@ def source_hash() -> str:
 def lower(graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Compiled:
     on_xla = any(isinstance(value, torch.Tensor) and value.device.type == "xla" for value in inputs)
     compiler = options.lower or ("openxla" if on_xla else "inductor")
-    parts = (part for part in graph.modules() if isinstance(part, fx.GraphModule))
-    ours = [node for part in parts for node in part.graph.nodes if str(node.target).startswith("lora_fused.")]
+    ours = [node for part in parts_of(graph).values() for node in part.graph.nodes if is_our_op(node.target)]
     if compiler == "openxla":
         setup.require(with_jax=bool(ours))
     # A graph without our ops shares Inductor's own cache entries.

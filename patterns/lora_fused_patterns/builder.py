@@ -9,9 +9,10 @@ import torch
 from torch import fx
 
 from .canonical import Integers, Select, Value
+from .graphs import is_our_op
 from .network import Axis, Factor, Labels
 from .sizes import Size, memory_order, shape_of
-from .torch_internals import example, registered_name, storage_id, symbolic, up_to_date
+from .torch_internals import example, storage_id, symbolic, up_to_date
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
@@ -37,7 +38,7 @@ class Builder:
 
     def call(self, target: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> fx.Node:
         """A string names a method of the first argument."""
-        if self._fleeting and (registered_name(target) or "").startswith("lora_fused."):
+        if self._fleeting and is_our_op(target):
             args, kwargs = fx.node.map_arg((args, kwargs), self._lasting)
         values, named = fx.node.map_arg((args, kwargs), example)
         graph = self._anchor.graph

@@ -12,6 +12,7 @@ from .builder import Builder
 from .canonical import Value
 from .embedding.rule import find_embeddings
 from .excerpts import Cutter, Excerpt
+from .graphs import parts_of
 from .lora.rule import find_lora
 from .merge.rule import find_merges
 from .reasons import Reason
@@ -38,13 +39,11 @@ def rewrite(
 ) -> Outcome:
     """Rewrite a graph and the subgraphs of its higher-order ops, in place."""
     outcome = Outcome()
-    for name, part in module.named_modules():
-        if isinstance(part, fx.GraphModule):
-            cutter = Cutter(name, part.graph) if with_excerpts else None
-            view = None
-            for family, rule in RULES.items():
-                if family not in disable:
-                    view = _Pass(part, family, strict, outcome, cutter).run(rule, view)
+    for name, part in parts_of(module).items():
+        cutter, view = Cutter(name, part.graph) if with_excerpts else None, None
+        for family, rule in RULES.items():
+            if family not in disable:
+                view = _Pass(part, family, strict, outcome, cutter).run(rule, view)
     return outcome
 
 

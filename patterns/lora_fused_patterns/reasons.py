@@ -21,6 +21,10 @@ LATE = Reason(
     "an input is ready only after the first result is needed",
     "Compute all of its inputs before its first step.",
 )
+OVER_BUDGET = Reason(
+    "it is too large an expression to tell whether it is a merge",
+    "If it is one, merge fewer states at a time, or stack them. If not, nothing.",
+)
 MODE_CHANGES = Reason(
     "autocast or the grad mode changes inside it",
     "Put all of its steps inside the same `with` block.",

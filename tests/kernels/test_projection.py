@@ -134,7 +134,8 @@ def test_opcheck(form):
 @pytest.mark.parametrize("adapter_dtype", [BF16, F32], ids=str)
 @pytest.mark.parametrize("tokens", [1, 32, 64, 200, 700, 4000])
 def test_model_sized_launches_repeat_bit_for_bit(tokens, adapter_dtype):
-    settings = {"depth": 4096, "widths": (4096, 1024, 1024), "ranks": (16,) * 8, "dtype": BF16}
+    settings = {"depth": 4096, "widths": (4096, 1024, 1024), "dtype": BF16}
+    settings["ranks"] = (32 if tokens == 1 else 16,) * 8
     check(on_triton, tokens=tokens, adapter_dtype=adapter_dtype, scale=4.0, **settings)
     p = projection(tokens=tokens, adapter_dtype=adapter_dtype, **settings)
     # Fresh inputs in reused memory: a kernel that ran ahead of its producer would read the last ones.

@@ -241,3 +241,13 @@ def test_symbolic_sizes_that_einsum_divides():
         return torch.einsum("abc,abcd->acd", s.softmax(1), v), s.logsumexp(1)
 
     assert compare(function, lambda: (randn(3, 3, 3, 3), randn(3, 3, 3)), dynamic=True).counts["merge"] == 1
+
+
+def test_algebra_stops_at_its_budget():
+    def function(v, s):
+        for i in range(14):  # each factor doubles the number of terms
+            v = v * (s[i].exp()[:, None] + 1)
+        return v
+
+    report = compare(function, lambda: (randn(5, 8), randn(14, 5)))
+    assert not report.rewrites and ["too large" in each.reason for each in report.declined] == [True]

@@ -34,12 +34,12 @@ def run(arguments: argparse.Namespace) -> None:
             _EAGER: (model, inputs),
             _BASE: (torch.compile(sharing_weights(model).unload(), mode=mode), subject.inputs),
             "PEFT, Inductor": (torch.compile(model, mode=mode), inputs),
-            _OURS: (compile(sharing_weights(model), mode=mode), inputs),
+            _OURS: (compile(sharing_weights(model), mode=mode), inputs),  # last, for its report
         }
     steps = {name: functools.partial(_step, *form) for name, form in forms.items()}
-    results, reports = {}, {}
+    results = {}
     for name, step in steps.items():
-        with working_on(f"Warming up {name}"), failing_as(f"{name} failed"), capture() as reports[name]:
+        with working_on(f"Warming up {name}"), failing_as(f"{name} failed"), capture() as report:
             for _ in range(_WARM_UP):
                 results[name] = step().clone()
     with working_on("Timing"):
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
         ),
         has_figures=True,
     )
-    print(f"\nlora_fused: {summary.headline(reports[_OURS])}. `lora-fused explain` says where.")
+    print(f"\nlora_fused: {summary.headline(report)}. `lora-fused explain` says where.")
     if not errors[_OURS] <= max(
         4 * errors["PEFT, Inductor"], 16 * torch.finfo(results[_OURS].dtype).eps, 1e-3
     ):

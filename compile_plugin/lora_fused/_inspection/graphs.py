@@ -46,8 +46,3 @@ def snapshot(module: fx.GraphModule) -> fx.GraphModule:
         if isinstance(child, fx.GraphModule):
             setattr(twin, name, snapshot(child))
     return twin
-
-
-def parts_of(module: fx.GraphModule) -> dict[str, fx.GraphModule]:
-    """The graph itself, under an empty name, and the subgraphs of its higher-order ops."""
-    return {name: part for name, part in module.named_modules() if isinstance(part, fx.GraphModule)}

@@ -14,10 +14,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
+from lora_fused_patterns.graphs import parts_of
 from lora_fused_patterns.rule import module_path
 from lora_fused_patterns.torch_internals import example, registered_name, symbolic
 
-from .graphs import Graph, parts_of
+from .graphs import Graph
 from .names import printable, short_path
 
 _HEADER = ["import operator", "", "import torch", "import torch.nn.functional as F"]

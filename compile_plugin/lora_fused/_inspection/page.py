@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from lora_fused_kernels import library
 from lora_fused_patterns.excerpts import Excerpt
+from lora_fused_patterns.graphs import parts_of
 
 from . import drawing, listing, summary
-from .graphs import Graph, parts_of
+from .graphs import Graph
 from .names import count, short_line, short_path
 
 if TYPE_CHECKING:

@@ -14,10 +14,11 @@ from torch import Tensor, fx
 
 from lora_fused_patterns import effects
 from lora_fused_patterns.excerpts import Excerpt
+from lora_fused_patterns.graphs import parts_of
 from lora_fused_patterns.torch_internals import example, is_fake, storage_id
 
 from .comparison import ReplacementError, Verdict, compare, edited, off_xla
-from .graphs import Check, Graph, parts_of, snapshot
+from .graphs import Check, Graph, snapshot
 
 _log = logging.getLogger("lora_fused")
 
@@ -74,9 +75,9 @@ class _Rehearsal:
         for part in parts.values():
             edited(part.graph, off_xla)
         for name, part in parts.items():
-            for node in nodes[name]:
+            for position, node in enumerate(nodes[name]):
                 if node.op == "get_attr" or (node.op == "placeholder" and not name):
-                    self._shield(node, nodes[name])
+                    nodes[name][position] = self._shielded(node)
             for excerpt in (excerpt for excerpt in graph._excerpts if excerpt.part == name):
                 self._probe(excerpt, nodes[name])
             part.recompile()
@@ -93,9 +94,9 @@ class _Rehearsal:
             reason = f"the original graph raised {type(error).__name__}: {error}"
             warnings.warn(f"lora_fused: verify stopped early, since {reason}", stacklevel=2)
 
-    def _shield(self, node: fx.Node, nodes: list[fx.Node]) -> None:
+    def _shielded(self, node: fx.Node) -> fx.Node:
         if not isinstance(example(node), Tensor):
-            return
+            return node
         is_written = storage_id(example(node)) in self._written
 
         def own(tensor: Tensor) -> Tensor:
@@ -103,11 +104,11 @@ class _Rehearsal:
             return tensor.cpu() if tensor.device.type == "xla" else tensor.clone() if is_written else tensor
 
         users = list(node.users)
-        position = nodes.index(node)
-        nodes[position] = _call_before(node.next, own, node)
-        nodes[position].meta = node.meta
+        shielded = _call_before(node.next, own, node)
+        shielded.meta = node.meta
         for user in users:
-            user.replace_input_with(node, nodes[position])
+            user.replace_input_with(node, shielded)
+        return shielded
 
     def _probe(self, excerpt: Excerpt, nodes: Sequence[fx.Node]) -> None:
         taken = self._taken[excerpt] = {}

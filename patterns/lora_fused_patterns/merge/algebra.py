@@ -21,6 +21,10 @@ class NoProof(Exception):
     """The expression leaves what this algebra can hold."""
 
 
+class OverBudget(NoProof):
+    """The expression is too large to go on with."""
+
+
 class Ratio(NamedTuple):
     """The bottom is 1, or has several terms and no common exponential factor."""
 
@@ -64,7 +68,7 @@ class Algebra:
             else:
                 sums[key] = self.snap(sums[key] + number)
         if len(sums) > _MOST_TERMS:
-            raise NoProof
+            raise OverBudget
         return sums
 
     def join(self, a: Monomial, b: Monomial, power: float = 1) -> Monomial:
@@ -75,7 +79,7 @@ class Algebra:
         if ONE in (a, b):
             return a if b == ONE else b
         if len(a) * len(b) > _MOST_TERMS:
-            raise NoProof
+            raise OverBudget
         return self._collect((self.join(m, n), self.snap(x * y)) for m, x in a.items() for n, y in b.items())
 
     def part(self, monomial: Monomial, kind: str) -> Monomial:

@@ -33,7 +33,7 @@ from ..canonical import (
 )
 from ..network import Axis, Factor, Labels, Network
 from ..sizes import Size
-from .algebra import UNKNOWN, Algebra, NoProof, Ratio
+from .algebra import UNKNOWN, Algebra, OverBudget, Ratio
 from .roles import Role, Roles
 
 _MOST_STEPS = 1500
@@ -79,7 +79,7 @@ class Expansion:
         self.owners: Factor | None = None
         self.segments: Axis = ()
         self.pins: dict[int, int] = {}  # labels that stand for one entry of an axis
-        self.met_sum = self.met_entry = self.met_order = False
+        self.met_sum = self.met_entry = self.met_order = self.is_over_budget = False
         self._compared: Ratio | None = None
         self._sign = sign
         self._pin_labels: dict[tuple[Size, int], Axis] = {}
@@ -105,7 +105,7 @@ class Expansion:
         key = factor.value, self.key(factor), in_exponent
         if key not in self._known:
             if len(self._known) > _MOST_STEPS or self._depth > _DEEPEST:
-                raise NoProof
+                raise OverBudget
             self._depth += 1
             try:
                 ratio = self._open(factor, in_exponent)

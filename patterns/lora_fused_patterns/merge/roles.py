@@ -23,7 +23,8 @@ class Roles:
     def __init__(self, view: GraphView) -> None:
         self._view = view
         self._known: dict[Value, tuple[Role, int]] = {}
-        self.merged: set[Value] = set()  # to what follows, a merge's results are states like any other
+        # To what follows, these are states like any other: a merge's results, and what was too large to read.
+        self.merged: set[Value] = set()
 
     def writer(self, value: Value) -> Value:
         """After an in-place write, the call that made it."""

@@ -16,7 +16,7 @@ from ..region import Region, obstacle, unreadable_input, writes_in_the_way
 from ..rule import Findings, Match, OnFailure
 from ..torch_internals import example, storage_id
 from ..view import GraphView
-from .algebra import NoProof
+from .algebra import NoProof, OverBudget
 from .emit import emit_merge
 from .expansion import Expansion, Sums
 from .proof import Found, Prover, State
@@ -29,11 +29,16 @@ _MOST_STACKED = 256
 def find_merges(view: GraphView, on_failure: OnFailure) -> Findings:
     roles, findings = Roles(view), Findings()
     merges: dict[Value, Found] = {}
+    too_large: list[Value] = []
     for root in view.values:
         if roles.of(root) is not Role.WEIGHTED or not _could_be_root(root):
             continue
         try:
             found = _read(roles, Labels(), root, None, ())
+        except OverBudget:
+            roles.merged.add(root)
+            too_large.append(root)
+            continue
         except Exception as error:
             on_failure(root, error)
             continue
@@ -58,6 +63,7 @@ def find_merges(view: GraphView, on_failure: OnFailure) -> Findings:
             findings.misses.insert(0, (root, region))
         else:
             findings.matches.append(Match(region, functools.partial(emit_merge, found)))
+    findings.misses += [(root, reasons.OVER_BUDGET) for root in too_large if root not in claimed]
     return findings
 
 
@@ -92,7 +98,7 @@ def _read(
         if given
         else Factor(root, tuple(map(labels.new, root.shape)), root.position)
     )
-    met_sum = met_entry = False
+    met_sum = met_entry = is_over_budget = False
     best = None
     for sums in Sums:
         if (sums is Sums.OVER_STATES and not met_sum) or (sums is Sums.UNROLLED and not met_entry):
@@ -101,10 +107,13 @@ def _read(
         if found is None and expansion.met_order:
             found = _in_both_orders(functools.partial(Expansion, roles, labels, root, sums, own), top)
         met_sum, met_entry = met_sum or expansion.met_sum, met_entry or expansion.met_entry
+        is_over_budget |= expansion.is_over_budget and sums is Sums.CLOSED
         if found and _is_of_states(found):
             best = found
             if not (expansion.states and isinstance(found.states[0].value.value.op, Concat)):
                 break  # or else try it without the stacking copy
+    if is_over_budget and not best and not given:
+        raise OverBudget
     return best
 
 
@@ -113,8 +122,8 @@ def _prove(start: Callable[[], Expansion], top: Factor) -> tuple[Expansion, Foun
     splits = expansion.labels.splits
     try:
         found = Prover(expansion, top).find()
-    except NoProof:
-        found = None
+    except NoProof as error:
+        found, expansion.is_over_budget = None, isinstance(error, OverBudget)
     # A reshape may split a label half way, and then one unknown has had two names.
     return (expansion, found) if found or splits == expansion.labels.splits else _prove(start, top)
 
