@@ -71,7 +71,7 @@ def projections(groups: Sequence[Group], ids: Tensor | None, adapted: Sequence[i
 
 
 def _sample(step: Step, replay: Step) -> dict[str, float]:
-    figures = {"ms": wall_ms(step, 5, "cuda") / COPIES, "device_ms": replay_ms(replay, 1) / COPIES}
+    figures = {"ms": wall_ms(step, 2, "cuda") / COPIES, "device_ms": replay_ms(replay, 1) / COPIES}
     if torch.cuda.memory_reserved() > 2**32:  # Inductor's gathers would crowd the other processes out
         torch.cuda.empty_cache()
     return figures
@@ -102,7 +102,7 @@ def _variants(shape: Shape, tokens: int, layers: list[list[Group]]) -> list[Vari
             raise AssertionError(f"{workload}: {name} is wrong: {facts}")
 
         sample = functools.partial(_sample, step, captured(step, pool))
-        variants.append(Variant(workload, name, sample, {} if name == BASE else facts))
+        variants.append(Variant(workload, name, sample, {} if name == BASE else facts, turns=3))
     return variants
 
 

@@ -96,8 +96,9 @@ class Cutter:
         reads = [(source, call) for call in calls for source in call.all_input_nodes]
         reads += [(root.node, root.origin.next) for root in region.roots if root.node is not None]
         # The rule may read an input as it was before writes that stay for others.
+        end = max(region.position, *(root.position for root in region.roots))
         looked_through = {
-            value.node: [w.origin for w in self._view.writes_between(value, value.position, region.position)]
+            value.node: [w.origin for w in self._view.writes_between(value, value.position, end)]
             for value in (factor.value for factor in region.inputs if factor.value.is_tensor)
         }
         inputs = set()

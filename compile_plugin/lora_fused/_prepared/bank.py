@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from lora_fused_patterns.torch_internals import is_sole_user, mark_static, marked_like
+from lora_fused_patterns.torch_internals import is_sole_user, mark_static, marked_like, versions_of
 
 _SLOT_ALIGNMENT = 8  # elements; compilers assume that a parameter starts on 16 bytes
 
@@ -129,19 +129,25 @@ class Bank:
         """Slot, place and parameter, for those that live apart."""
         return [(slot, t.place, t.parameter) for slot, t in self._tenants.items() if t.apart]
 
-    def linked(self, slots: Collection[int]) -> Tensor | None:
-        """The tensor, with its gradient going to the trainable parameters in these slots."""
-        if self.tensor is None:
-            return None
-        tenants = {slot: self._tenants[slot] for slot in slots if slot in self._tenants}
-        trained = {slot: tenant for slot, tenant in tenants.items() if tenant.parameter.requires_grad}
-        for tenant in trained.values():
-            if not tenant.parameter.is_contiguous():  # fused optimisers would misread the padding
-                tenant.move_out()
-        # With nothing to train here it still needs a gradient, so that every mix takes the same graph.
-        parameters: list[Tensor] = [tenant.parameter for tenant in trained.values()]
-        link = _Link.apply(self, list(trained), *parameters or [torch.empty(0, requires_grad=True)])
-        return marked_like(link, self.tensor)
+    def _trained(self, slots: Collection[int]) -> dict[int, Tensor]:
+        trained: dict[int, Tensor] = {}
+        for slot in slots:
+            if (tenant := self._tenants.get(slot)) and tenant.parameter.requires_grad:
+                if not tenant.parameter.is_contiguous():  # fused optimisers would misread the padding
+                    tenant.move_out()
+                trained[slot] = tenant.parameter
+        return trained
+
+    @staticmethod
+    def link(banks: Sequence[Any], slots: Collection[int]) -> list[Tensor]:
+        """Filled banks' tensors, with their gradients going to the trainable parameters in these slots."""
+        trained = [bank._trained(slots) for bank in banks]
+        # With nothing to train here they still need a gradient, so that every mix takes the same graph.
+        parameters = [each for own in trained for each in own.values()] or [
+            torch.empty(0, requires_grad=True)
+        ]
+        links = _Link.apply(banks, trained, *parameters)
+        return [marked_like(link, bank.tensor) for link, bank in zip(links, banks, strict=True)]
 
 
 def _span(tensor: Tensor) -> int:
@@ -154,21 +160,30 @@ class _Link(torch.autograd.Function):
     """Views of a bank get no gradient through it, so this hands each its part."""
 
     @staticmethod
-    def forward(ctx: Any, bank: Any, slots: list[int], *parameters: Tensor) -> Tensor:
-        ctx.slots, ctx.parameters = slots, parameters
-        ctx.versions = [parameter._version for parameter in parameters]
-        return bank.tensor.detach()
+    def forward(
+        ctx: Any, banks: Any, trained: list[dict[int, Tensor]], *parameters: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.trained, ctx.parameters, ctx.versions = trained, parameters, versions_of(parameters)
+        ctx.set_materialize_grads(False)
+        return tuple([bank.tensor.detach() for bank in banks])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.versions != [parameter._version for parameter in ctx.parameters]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.versions != versions_of(ctx.parameters):
             raise RuntimeError("lora_fused: an adapter was changed in place between forward and backward")
-        # A view saves a launch, but keeps all the slots' gradients alive.
-        may_view, by_slot = 2 * len(ctx.slots) >= len(grad), grad.unbind()
         parts: list[Tensor | None] = []
-        for slot, parameter in zip(ctx.slots, ctx.parameters, strict=False):
-            part = by_slot[slot]
-            if part.shape != parameter.shape:
-                part = part[tuple(map(slice, parameter.shape))]
-            parts.append(part.to(parameter, copy=not may_view))
+        for grad, trained in zip(grads, ctx.trained, strict=True):
+            parts += [None] * len(trained) if grad is None else _parts_of(grad, trained)
         return None, None, *(parts or [None])
+
+
+def _parts_of(grad: Tensor, trained: Mapping[int, Tensor]) -> list[Tensor]:
+    # A view saves a launch, but keeps all the slots' gradients alive.
+    by_slot = grad.unbind() if 2 * len(trained) >= grad.shape[0] else None
+    parts = []
+    for slot, parameter in trained.items():
+        part = grad[slot] if by_slot is None else by_slot[slot]
+        if part.shape != parameter.shape:
+            part = part[tuple(map(slice, parameter.shape))]
+        parts.append(part.to(parameter, copy=by_slot is None))
+    return parts

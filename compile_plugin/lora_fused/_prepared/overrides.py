@@ -175,6 +175,5 @@ class TrainedTokens:
             return None
         if not trains_banks:
             return self._frozen
-        rows = self._bank.linked([self._slot_of[name] for name in routed])
-        assert rows is not None
+        (rows,) = self._bank.link([self._bank], [self._slot_of[name] for name in routed])
         return self._frozen._replace(rows=rows)

@@ -100,7 +100,10 @@ def _own_operands(
                     dropout=state.table("rates", rates, operands.scales.dtype, operands.a.device)
                 )
     if trains:
-        operands = operands._replace(**{role: bank.linked(used) for role, bank in state.banks.items()})
+        banks = {role: bank for role, bank in state.banks.items() if bank.tensor is not None}
+        operands = operands._replace(
+            **dict(zip(banks, banks["a"].link([*banks.values()], used), strict=True))
+        )
     if operands.norms is not None:  # the backward pass may come after they have changed
         operands = operands._replace(norms=mark_static(operands.norms.clone()))
     state.freeze_tables()

@@ -1,7 +1,7 @@
 """A bank on an XLA device, where a parameter cannot be a view of another tensor's memory."""
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,9 +39,11 @@ class StackedBank(Bank):
     def is_changed_by(self, convert: Callable[[Tensor], Tensor]) -> bool:
         return True
 
-    def linked(self, slots: Collection[int]) -> Tensor | None:
-        if self.tensor is None:
-            return None
+    @staticmethod
+    def link(banks: Sequence[Any], slots: Collection[int]) -> list[Tensor]:
+        return [bank._linked(slots) for bank in banks]
+
+    def _linked(self, slots: Collection[int]) -> Tensor:
         trained = {slot: each for slot, each in self._parameters.items() if each.requires_grad}
         used = [slot for slot in slots if slot in trained]
         parameters: list[Tensor] = [trained[slot] for slot in used] or [torch.empty(0, requires_grad=True)]

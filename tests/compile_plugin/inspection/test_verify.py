@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 import lora_fused
 from lora_fused_kernels.lora import reference
 from peft_models import MIX, llama, prompt
-from support import QUICK, assert_close, ints, on_cpu_only, randn
+from support import QUICK, assert_close, compare, ints, on_cpu_only, randn
 
 VERIFY = QUICK | {"verify": True}
 
@@ -99,6 +99,20 @@ def test_writes_happen_once_and_every_family_is_checked():
             outcomes.append((function(*own), own))
     assert_close(*outcomes)
     assert sorted(check.family for check in report.checks) == ["embedding", "lora", "merge"]
+
+
+def test_a_merge_that_moves_before_a_write_that_others_need():
+    def function(va, sa, vb, sb):
+        top = sa.maximum(sb)
+        wa = (sa - top).exp()
+        top.detach().neg_()  # so the differences become the inputs
+        wb = (sb - top).exp_()
+        total = wa + wb
+        return (top + total.log()), va * (wa / total)[..., None] + vb * (wb / total)[..., None]
+
+    options = {**QUICK, "verify": True}
+    report = compare(function, lambda: (randn(3, 8), randn(3), randn(3, 8), randn(3)), options=options)
+    assert report.counts["merge"] == 1
 
 
 def test_training_with_dropout_inside_a_checkpoint():
