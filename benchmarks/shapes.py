@@ -70,9 +70,9 @@ def projections(groups: Sequence[Group], ids: Tensor | None, adapted: Sequence[i
     return outs
 
 
-def _sample(step: Step, replay: Step) -> dict[str, float]:
-    figures = {"ms": wall_ms(step, 2, "cuda") / COPIES, "device_ms": replay_ms(replay, 1) / COPIES}
-    if torch.cuda.memory_reserved() > 2**32:  # Inductor's gathers would crowd the other processes out
+def _sample(step: Step, replay: Step, is_large: bool) -> dict[str, float]:
+    figures = {"ms": wall_ms(step, 1, "cuda") / COPIES, "device_ms": replay_ms(replay, 1) / COPIES}
+    if is_large:  # Inductor's gathers would crowd the other processes out
         torch.cuda.empty_cache()
     return figures
 
@@ -101,7 +101,7 @@ def _variants(shape: Shape, tokens: int, layers: list[list[Group]]) -> list[Vari
         if name != BASE and not facts["error"] < 1e-2:
             raise AssertionError(f"{workload}: {name} is wrong: {facts}")
 
-        sample = functools.partial(_sample, step, captured(step, pool))
+        sample = functools.partial(_sample, step, captured(step, pool), name == INDUCTOR and tokens > 256)
         variants.append(Variant(workload, name, sample, {} if name == BASE else facts, turns=3))
     return variants
 

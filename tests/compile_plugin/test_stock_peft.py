@@ -126,7 +126,8 @@ def test_token_counts_add_no_guard():
     fast = torch.compile(model, backend="lora_fused", dynamic=True, options=QUICK)
     with lora_fused.capture() as report:
         for batch in (prompt(2, 3), prompt(5, 40), prompt(30, 100)):
-            assert_close(fast(**batch).logits, model(**batch).logits, 5e-2)
+            exact = in_float64(model)(**batch).logits
+            assert rms_error(fast(**batch).logits, exact) <= 2 * rms_error(model(**batch).logits, exact)
     assert (len(report.graphs), report.counts["lora"]) == (1, 7)
 
 
