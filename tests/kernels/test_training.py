@@ -96,6 +96,13 @@ def test_a_nan_stays_with_its_adapter():
     ] * 2
 
 
+def test_a_row_without_an_adapter_keeps_its_addend():
+    p = projection(tokens=30, row_length=15, widths=(24,), start="addend")
+    p.slots.copy_(torch.tensor([0, -1]))
+    p.x[15:] = torch.inf
+    assert torch.equal(training.project(p)[0][15:], p.addends[0][15:])
+
+
 def masks_shown(rates, x):
     """With identities as A and B, each sibling's output is its dropped input."""
     eye = torch.eye(x.shape[1], device=DEVICE)

@@ -54,11 +54,11 @@ class Launcher:
             )  # no hooks
             names = self._kernel.arg_names[len(args) :]
             self._constants: tuple[Any, ...] = tuple(self._options[name] for name in names)
-            self._built, self._run = built, built.run
+            self._built, self._run = built, built.run  # the build owns the function
 
 
 def kinds_of(tensors: Iterable[torch.Tensor | None]) -> tuple[Any, ...]:
-    """All that a plan or a build may depend on."""
+    """All that a plan or a build may learn from them, but for their device."""
     return tuple([t if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() % 16) for t in tensors])
 
 

@@ -46,12 +46,13 @@ def lora_fused_train_sum_lows(
     if ungated_ptr is not None:
         tl.store(ungated_ptr + sibling * size + offsets, low, inside)
     used = inside & (r < pick(RANKS, sibling))
+    slot = 0
+    if slots_ptr is not None:
+        slot = tl.load(slots_ptr + token // row_length, inside, -1).to(tl.int64)
+        used &= slot >= 0  # its matrix is zeros, but its input may hold an infinity
     if gate_ptrs is not None:
         gate_rows = pick(gate_ptrs, sibling) + token // gate_row_length * pick(GATE_STRIDES[1], sibling)
-        if slots_ptr is not None:
-            slot = tl.load(slots_ptr + token // row_length, inside, -1).to(tl.int64)
-            gate_rows += slot * pick(GATE_STRIDES[0], sibling)
-            used &= slot >= 0
+        gate_rows += slot * pick(GATE_STRIDES[0], sibling)
         has_gate = used & (pick(HAS_GATE, sibling) != 0)
         gate = tl.load(gate_rows + r.to(tl.int64) * pick(GATE_STRIDES[2], sibling), has_gate, 1.0)
         low = tl.where(gate == 0, 0.0, low * gate)

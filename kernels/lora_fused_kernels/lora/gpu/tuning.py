@@ -1,4 +1,4 @@
-"""Tile sizes, from sweeps on an H100 and an H200 (`benchmarks/tune.py`). Nothing is tuned at run time."""
+"""Fixed tile sizes for inference, from sweeps on an H100 and an H200 (`benchmarks/tune.py`)."""
 
 from typing import NamedTuple
 
