@@ -12,7 +12,7 @@ from .canonical import Integers, Select, Value
 from .graphs import is_our_op
 from .network import Axis, Factor, Labels
 from .sizes import Size, memory_order, shape_of
-from .torch_internals import example, storage_id, symbolic, up_to_date
+from .torch_internals import example, set_example, storage_id, symbolic, up_to_date
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
@@ -50,7 +50,7 @@ class Builder:
                 result = target(*values, **named)
                 node = graph.call_function(target, args, kwargs)
         node.meta.update((key, self._anchor.meta[key]) for key in _PROVENANCE if key in self._anchor.meta)
-        node.meta["example_value"] = result
+        set_example(node, result)
         self.created.append(node)
         return node
 

@@ -12,7 +12,7 @@ from . import effects
 from .canonical import Value
 from .region import Region
 from .rule import Rewrite
-from .torch_internals import example, storage_id
+from .torch_internals import example, set_example, storage_id
 from .view import GraphView
 
 _MOST_STEPS_BACK = 12
@@ -89,7 +89,7 @@ class Cutter:
             if node in new_inputs or not steps or not self._is_plumbing(node):
                 return node in new_inputs
             read = [] if effects.reads_only_metadata(node) else node.all_input_nodes
-            sources = [*read, *(self._writes_to(node) if _owns_memory(node) else ())]
+            sources = [*read, *(self._writes_to(node) if _is_no_alias(node) else ())]
             return not node.all_input_nodes or any(leads_to_an_input(source, steps - 1) for source in sources)
 
         calls = {node for node in inside if effects.written(node)}
@@ -110,7 +110,7 @@ class Cutter:
                 inputs.add(node)
                 needed = [write for write in looked_through.get(node, ()) if write < reader]
             else:
-                needed = [node, *(w for w in self._writes_to(node) if w < reader and _owns_memory(node))]
+                needed = [node, *(w for w in self._writes_to(node) if w < reader and _is_no_alias(node))]
             for call in set(needed) - calls:
                 calls.add(call)
                 reads += [(source, call) for source in call.all_input_nodes]
@@ -147,7 +147,7 @@ def _copy(inputs: Sequence[fx.Node], calls: Iterable[fx.Node], outputs: Sequence
     graph, twins = fx.Graph(), {}
     for node in inputs:
         twins[node] = graph.placeholder(node.name)
-        twins[node].meta["example_value"] = example(node)
+        set_example(twins[node], example(node))
 
     def twin_of(node: fx.Node) -> fx.Node:
         return twins[node if node in twins else _holder(node)]
@@ -158,7 +158,7 @@ def _copy(inputs: Sequence[fx.Node], calls: Iterable[fx.Node], outputs: Sequence
     return graph
 
 
-def _owns_memory(node: fx.Node) -> bool:
+def _is_no_alias(node: fx.Node) -> bool:
     return all(storage_id(example(source)) != storage_id(example(node)) for source in node.all_input_nodes)
 
 

@@ -32,6 +32,10 @@ def example(node: fx.Node) -> Any:
     return node.meta.get("example_value", node.meta.get("val"))
 
 
+def set_example(node: fx.Node, value: Any) -> None:
+    node.meta["example_value"] = value
+
+
 def symbolic(size: int | torch.SymInt) -> Any:
     """A size as an int or a sympy expression, which can be compared without adding a guard."""
     if not isinstance(size, torch.SymInt):

@@ -139,14 +139,14 @@ class Bank:
         return trained
 
     @staticmethod
-    def link(banks: Sequence[Any], slots: Collection[int]) -> list[Tensor]:
+    def link(banks: Sequence[Any], slots: Collection[int], gradients_last: bool = False) -> list[Tensor]:
         """Filled banks' tensors, with their gradients going to the trainable parameters in these slots."""
         trained = [bank._trained(slots) for bank in banks]
         # With nothing to train here they still need a gradient, so that every mix takes the same graph.
         parameters = [each for own in trained for each in own.values()] or [
             torch.empty(0, requires_grad=True)
         ]
-        links = _Link.apply(banks, trained, *parameters)
+        links = _Link.apply(banks, trained, gradients_last, *parameters)
         return [marked_like(link, bank.tensor) for link, bank in zip(links, banks, strict=True)]
 
 
@@ -161,9 +161,10 @@ class _Link(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, banks: Any, trained: list[dict[int, Tensor]], *parameters: Tensor
+        ctx: Any, banks: Any, trained: list[dict[int, Tensor]], gradients_last: bool, *parameters: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.trained, ctx.parameters, ctx.versions = trained, parameters, versions_of(parameters)
+        ctx.gradients_last = gradients_last
         ctx.set_materialize_grads(False)
         return tuple([bank.tensor.detach() for bank in banks])
 
@@ -173,13 +174,13 @@ class _Link(torch.autograd.Function):
             raise RuntimeError("lora_fused: an adapter was changed in place between forward and backward")
         parts: list[Tensor | None] = []
         for grad, trained in zip(grads, ctx.trained, strict=True):
-            parts += [None] * len(trained) if grad is None else _parts_of(grad, trained)
-        return None, None, *(parts or [None])
+            parts += [None] * len(trained) if grad is None else _parts_of(grad, trained, ctx.gradients_last)
+        return None, None, None, *(parts or [None])
 
 
-def _parts_of(grad: Tensor, trained: Mapping[int, Tensor]) -> list[Tensor]:
+def _parts_of(grad: Tensor, trained: Mapping[int, Tensor], lasts: bool) -> list[Tensor]:
     # A view saves a launch, but keeps all the slots' gradients alive.
-    by_slot = grad.unbind() if 2 * len(trained) >= grad.shape[0] else None
+    by_slot = grad.unbind() if lasts and 2 * len(trained) >= grad.shape[0] else None
     parts = []
     for slot, parameter in trained.items():
         part = grad[slot] if by_slot is None else by_slot[slot]

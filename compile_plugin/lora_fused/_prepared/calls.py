@@ -129,7 +129,7 @@ class Dispatcher:
             yield
 
     @contextlib.contextmanager
-    def _routed(self, call: Call, repeats: int) -> Iterator[Routing]:
+    def _routed(self, call: Call, repeats: int, gradients_last: bool = False) -> Iterator[Routing]:
         inventory = self.inventory
         if inventory.board.stale:
             inventory.refresh()
@@ -140,13 +140,14 @@ class Dispatcher:
                 raise ValueError(f"adapter_names: {sorted(gone)} was deleted during the call")
             needs_grad = torch.is_grad_enabled() and not call.generates
             may_break = self.runner is not None and not self.runner.fullgraph and not call.tracer
-            call.routings[repeats] = planner.plan(inventory, mix, needs_grad, may_break)
+            call.routings[repeats] = planner.plan(inventory, mix, needs_grad, may_break, gradients_last)
             call.routings[repeats].layer_kwargs = call.layer_kwargs
         with planner.in_force(call.routings[repeats]):
             yield call.routings[repeats]
 
     def _forward(self, call: Call, module: nn.Module, tracer: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        with self._routed(call, _repeats(call, batch_size(args, kwargs))) as routing:
+        gradients_last = not tracer and self.runner is not None and self.runner.gradients_last
+        with self._routed(call, _repeats(call, batch_size(args, kwargs)), gradients_last) as routing:
             routing.sequences = sequence_inputs(args, kwargs)
             first_node, was_inside, call.is_inside = (
                 torch_internals.next_autograd_node(),
@@ -165,7 +166,9 @@ class Dispatcher:
             finally:
                 call.is_inside = was_inside
         if torch_internals.next_autograd_node() != first_node and not call.generates:
-            self.inventory.board.attach(routing, torch_internals.leaves(outputs), first_node)
+            results = torch_internals.leaves(outputs)
+            self.inventory.board.attach(routing, results, first_node)
+            self.inventory.norms.expect_a_step_after(results)
         return outputs
 
     def _compiled_forward(

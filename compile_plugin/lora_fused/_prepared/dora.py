@@ -1,5 +1,6 @@
 """DoRA's row norms, ||W + scale * B A||, made outside the graph and only when the weights have changed."""
 
+import operator
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,7 +51,9 @@ class _Adapter:
 class Norms:
     def __init__(self) -> None:
         self._adapters: dict[str, _Adapter] = {}
-        self._bases: list[Tensor] = []
+        self._base_holders: list[dict[str, Any]] = []
+        self._held: list[Tensor | None] = []
+        self._bases: list[Tensor] = []  # those of them that count their writes
         self._base_versions: list[int] = []
 
     def __contains__(self, name: str) -> bool:
@@ -63,8 +66,8 @@ class Norms:
     def relist(self, banked: Sequence[Any], slot_of: Mapping[str, int]) -> None:
         layers = [layer for layer in banked if layer._lora_fused.norms is not None]
         self._watch_bases()
-        self._bases = _with_versions(layer.get_base_layer().weight for layer in layers)
-        self._base_versions = versions_of(self._bases)
+        self._base_holders = [peft_internals.base_parameters(layer) for layer in layers]
+        self._note_bases()
         earlier, self._adapters = self._adapters, {}
         for name, slot in slot_of.items() if layers else ():
             if own := [layer for layer in layers if peft_internals.is_dora(layer, name)]:
@@ -76,10 +79,27 @@ class Norms:
             table = layer._lora_fused.norms
             table[[slot for slot in range(len(table)) if slot not in taken]] = NO_NORM
 
+    def _note_bases(self) -> None:
+        self._held = [holder.get("weight") for holder in self._base_holders]
+        self._bases = _with_versions(self._held)
+        self._base_versions = versions_of(self._bases)
+
     def _watch_bases(self) -> None:
-        if (versions := versions_of(self._bases)) != self._base_versions:
-            self._base_versions = versions
+        held = [holder.get("weight") for holder in self._base_holders]
+        if any(map(operator.is_not, held, self._held)) or versions_of(self._bases) != self._base_versions:
+            self._note_bases()
             self.forget()
+
+    def expect_a_step_after(self, outputs: Iterable[Any]) -> None:
+        """After the backward pass through these, whatever calls come before it."""
+
+        def expect(*_: Any) -> None:
+            for adapter in self._adapters.values():
+                adapter.may_change |= any(w.requires_grad for w in (*adapter.weights, *self._bases))
+
+        for output in outputs if self._adapters else ():
+            if isinstance(output, Tensor) and output.grad_fn is not None:
+                output.grad_fn.register_prehook(expect)
 
     def keep_up(self, names: Collection[str], trains: bool) -> None:
         self._watch_bases()
@@ -95,8 +115,8 @@ class Norms:
             adapter.versions, adapter.may_change = versions, adapter.may_change or trains
 
 
-def _with_versions(weights: Iterable[Tensor]) -> list[Tensor]:
-    return [weight for weight in weights if not weight.is_inference()]
+def _with_versions(weights: Iterable[Tensor | None]) -> list[Tensor]:
+    return [weight for weight in weights if weight is not None and not weight.is_inference()]
 
 
 def _listed(layers: list[Any], name: str, slot: int) -> _Adapter:

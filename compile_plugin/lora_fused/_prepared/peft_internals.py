@@ -126,6 +126,15 @@ def own_parameters(module: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in module._parameters.values() if parameter is not None]
 
 
+def base_parameters(layer: Any) -> dict[str, Any]:
+    parameters: dict[str, Any] = layer.get_base_layer()._parameters
+    return parameters
+
+
+def embed_scale(layer: Any) -> Any:
+    return layer._get_embed_scale()
+
+
 def holders(layer: Any, name: str) -> list[tuple[dict[str, Any], str]]:
     """For each matrix of an adapter that a bank may hold, the dict that has it and its key there."""
     if has_trained_tokens(layer):

@@ -17,8 +17,10 @@ from .routing import ForPeft, Operands, Routing, this_thread
 from .state import bookkeeping
 
 
-def plan(inventory: Inventory, mix: Mix | None, needs_grad: bool, outside_graph: bool) -> Routing:
-    """None stands for the active adapters."""
+def plan(
+    inventory: Inventory, mix: Mix | None, needs_grad: bool, outside_graph: bool, gradients_last: bool
+) -> Routing:
+    """None stands for the active adapters. Gradients that do not last are copied to their parameters."""
     if inventory.was_rebound(_use(inventory, mix, needs_grad)):
         inventory.refresh()
     if mix is not None and inventory.mix_refusal:
@@ -44,7 +46,9 @@ def plan(inventory: Inventory, mix: Mix | None, needs_grad: bool, outside_graph:
     if needs_grad or drops_out:
         used = [slot_of[name] for name in use.names if name in slot_of]
         for layer in inventory.banked:
-            routing.own[layer._lora_fused] = _own_operands(layer, slot_of, used, trains, drops_out)
+            routing.own[layer._lora_fused] = _own_operands(
+                layer, slot_of, used, trains, drops_out, gradients_last
+            )
     for state in inventory.overridden:
         if (operands := state.override.operands(use, trains)) is not None:
             routing.own[state] = operands
@@ -81,7 +85,7 @@ def _check_weights(inventory: Inventory, mix: Mix) -> None:
 
 
 def _own_operands(
-    layer: Any, slot_of: dict[str, int], used: list[int], trains: bool, drops_out: bool
+    layer: Any, slot_of: dict[str, int], used: list[int], trains: bool, drops_out: bool, gradients_last: bool
 ) -> Operands:
     state = layer._lora_fused
     operands: Operands = state.usual._replace(description="")
@@ -101,9 +105,8 @@ def _own_operands(
                 )
     if trains:
         banks = {role: bank for role, bank in state.banks.items() if bank.tensor is not None}
-        operands = operands._replace(
-            **dict(zip(banks, banks["a"].link([*banks.values()], used), strict=True))
-        )
+        links = banks["a"].link([*banks.values()], used, gradients_last)
+        operands = operands._replace(**dict(zip(banks, links, strict=True)))
     if operands.norms is not None:  # the backward pass may come after they have changed
         operands = operands._replace(norms=mark_static(operands.norms.clone()))
     state.freeze_tables()

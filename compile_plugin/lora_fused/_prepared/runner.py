@@ -45,7 +45,7 @@ class Runner:
         self._settings = {"backend": "lora_fused", **compile_args}
         self._compiled: dict[tuple[Purpose, bool], Callable[..., Any]] = {}
         self._asks_for_graphs: bool | None = False
-        if self._settings["backend"] in ("lora_fused", "inductor"):
+        if is_known := self._settings["backend"] in ("lora_fused", "inductor"):
             mode, options = self._settings.pop("mode", None), self._settings.pop("options", None) or {}
             parsed = parse_options(mode, options)
             unsaid = None if mode is None and "mode" not in options else False
@@ -54,6 +54,8 @@ class Runner:
             self._settings["options"] = parsed.inductor
         if self._settings["backend"] == "lora_fused":
             self._settings |= {"backend": backend, "options": {"mode": mode, **options}}
+        # A CUDA graph's next replay overwrites its gradients, and another backend could use one unsaid.
+        self.gradients_last = is_known and not self._asks_for_graphs
         self._compile(Purpose.FORWARD, graphs=False)  # bad arguments fail here, before the model changes
 
     def _compile(self, purpose: Purpose, graphs: bool) -> Callable[..., Any]:

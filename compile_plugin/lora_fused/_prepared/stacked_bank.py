@@ -40,7 +40,7 @@ class StackedBank(Bank):
         return True
 
     @staticmethod
-    def link(banks: Sequence[Any], slots: Collection[int]) -> list[Tensor]:
+    def link(banks: Sequence[Any], slots: Collection[int], gradients_last: bool = False) -> list[Tensor]:
         return [bank._linked(slots) for bank in banks]
 
     def _linked(self, slots: Collection[int]) -> Tensor:

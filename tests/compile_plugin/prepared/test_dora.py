@@ -116,6 +116,41 @@ def test_training_follows_plain_peft(dropout):
         assert_close(fast(**batch).logits, plain(**batch).logits, 1e-3)
 
 
+def a_call_between_forward_and_backward(model, batch):
+    optimiser = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.01, fused=True)
+    loss = model(**batch).logits.sin().sum()
+    with torch.no_grad():
+        model(**batch)
+    loss.backward()
+    optimiser.step()
+    optimiser.zero_grad()
+
+
+def only_the_base_trains(model, batch):
+    model.requires_grad_(False)
+    model.get_base_model().model.layers[0].mlp.down_proj.base_layer.requires_grad_()
+    a_call_between_forward_and_backward(model, batch)
+
+
+def a_base_weight_is_replaced(model, batch):
+    base = model.get_base_model().model.layers[0].mlp.down_proj.base_layer
+    base.weight = torch.nn.Parameter(base.weight.detach() * 2, requires_grad=False)
+
+
+@pytest.mark.parametrize(
+    "change", [a_call_between_forward_and_backward, only_the_base_trains, a_base_weight_is_replaced]
+)
+def test_norms_follow_changes_that_no_version_counts(change):
+    plain, batch = dora_llama(), prompt()
+    fast = lora_fused.prepare(copy.deepcopy(plain))
+    with torch.no_grad():
+        assert_same_logits(fast, plain)
+    for model in (fast, plain):
+        change(model, batch)
+    with torch.no_grad():
+        assert_same_logits(fast, plain)
+
+
 def test_transposed_weights(no_grad):
     base = transformers.GPT2LMHeadModel(
         transformers.GPT2Config(vocab_size=131, n_embd=32, n_layer=1, n_head=2)

@@ -8,8 +8,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import lora_fused
+from lora_fused._prepared import bank
 from peft_models import llama, prompt, twins
-from support import assert_close
+from support import assert_close, needs_gpu
 
 
 def loss(model, tokens, **routing):
@@ -110,3 +111,27 @@ def test_a_write_between_forward_and_backward_is_an_error():
         next(p for p in fast.parameters() if p.requires_grad).mul_(2)
     with pytest.raises(RuntimeError, match="changed in place"):
         value.backward()
+
+
+@needs_gpu
+def test_gradients_accumulate_under_cuda_graphs():
+    plain = llama(target_modules=["v_proj"]).train()
+    fast = lora_fused.compile(copy.deepcopy(plain), mode="reduce-overhead")
+    for _ in range(4):
+        tokens = prompt()["input_ids"]
+        for model in (fast, plain):
+            loss(model, tokens).backward()
+    assert_close(*([p.grad for p in model.parameters() if p.requires_grad] for model in (fast, plain)), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "shares"), [({}, True), ({"mode": "reduce-overhead"}, False), ({"backend": "eager"}, False)]
+)
+def test_a_gradient_is_copied_unless_its_memory_is_known_to_last(settings, shares, monkeypatch):
+    memory, parts_of = set(), bank._parts_of
+    monkeypatch.setattr(bank, "_parts_of", lambda grad, *rest: memory.add(grad) or parts_of(grad, *rest))
+    model = lora_fused.compile(llama(target_modules=["v_proj"]), **settings)
+    with torch.compiler.set_stance("force_eager"):
+        loss(model, prompt()["input_ids"]).backward()
+    found = {p.grad.data_ptr() for p in model.parameters() if p.requires_grad}
+    assert len(memory) == 2 and bool(found & {grad.data_ptr() for grad in memory}) == shares
