@@ -78,6 +78,8 @@ class Twins(stateful.RuleBasedStateMachine):
     def delete(self, data):
         name = data.draw(st.sampled_from(self.names))
         self.both(lambda model: model.delete_adapter(name))
+        if self.plain.active_adapter == name:  # PEFT finds no successor if the first layer had no other
+            self.both(lambda model: model.set_adapter(self.names[0]))
 
     @rule(data=st.data())
     def switch(self, data):
