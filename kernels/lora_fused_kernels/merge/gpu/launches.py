@@ -120,5 +120,6 @@ def merge_backward(m: Merge, grad_v: Tensor, grad_s: Tensor) -> list[Tensor]:
     maxima = [new(s.shape, dtype=m.wide, device=s.device) for s in m.maxima]
     groups = _Group(values, True, len(values)), _Group(maxima, True, 0), _Group([grad_v, grad_s], False, 1)
     plan = plan_merge(m)._replace(unroll=len(m.values))
-    _launch(lora_fused_merge_backward, m, plan, groups, _segments(m), float(m.rate))
+    # Threads that hold copies of one sum would each fuse another product into it, and store different bits.
+    _launch(lora_fused_merge_backward, m, plan, groups, _segments(m), float(m.rate), enable_fp_fusion=False)
     return [*values, *maxima]
