@@ -49,7 +49,7 @@ def _triton_calls(nodes: Iterable[fx.Node]) -> set[tuple[Any, torch.device]]:
 @contextlib.contextmanager
 def building_kernels(nodes: Iterable[fx.Node]) -> Iterator[None]:
     calls = _triton_calls(nodes)
-    if not calls or (threads := torch_internals.compile_threads()) == 1:
+    if not calls or (threads := torch_internals.inductor_setting("compile_threads") or 1) == 1:
         yield
         return
     from lora_fused_kernels.lora.gpu import projection as gpu

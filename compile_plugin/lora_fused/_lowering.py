@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,9 @@ from torch import fx
 
 import lora_fused_kernels
 import lora_fused_patterns
+from lora_fused_kernels import library, routing
+from lora_fused_kernels.lora import projection, training
+from lora_fused_kernels.lora.gather_matmul import gather_matmul
 from lora_fused_kernels.xla import setup
 from lora_fused_patterns import torch_internals
 from lora_fused_patterns.graphs import is_our_op, parts_of
@@ -32,6 +36,27 @@ def source_hash() -> str:
     return f"lora_fused-{digest.hexdigest()[:16]}"
 
 
+@functools.cache
+def _skip_the_dispatcher() -> None:
+    """For the ops that each layer calls: without CUDA graphs, it takes as long as their launches do."""
+    routes, trains = (
+        (routing.route, routing.group_rows),
+        (training.shrink, training.expand, training.fused_backward),
+    )
+    for op in (projection.project_kernel, gather_matmul, *routes, *trains):
+        torch_internals.call_attribute_of(op, "directly", lambda device: library.uses_triton(device))
+
+
+def _suited_to_our_ops(settings: dict[str, Any]) -> dict[str, Any]:
+    if not settings.get("cpp_wrapper", torch_internals.inductor_setting("cpp_wrapper")):
+        return settings
+    warnings.warn(
+        "lora_fused turned cpp_wrapper off for a rewritten graph: it crashes on ops that return lists.",
+        stacklevel=2,
+    )
+    return settings | {"cpp_wrapper": False}
+
+
 def lower(graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Compiled:
     on_xla = any(isinstance(value, torch.Tensor) and value.device.type == "xla" for value in inputs)
     compiler = options.lower or ("openxla" if on_xla else "inductor")
@@ -42,7 +67,9 @@ def lower(graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Com
     tag = torch_internals.cache_tag(source_hash()) if ours else contextlib.nullcontext()
     with tag, building_kernels(ours):
         if compiler == "inductor":
-            return torch_internals.run_inductor(graph, inputs, options.inductor)
+            _skip_the_dispatcher()
+            settings = _suited_to_our_ops(options.inductor) if ours else options.inductor
+            return torch_internals.run_inductor(graph, inputs, settings)
         if compiler == "openxla":
             return _openxla.lower(graph, inputs)
         return torch_internals.run_backend(compiler, graph, inputs)

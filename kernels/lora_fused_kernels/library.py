@@ -36,14 +36,17 @@ def call_on_xla(function: str, args: Any, *backward: Any) -> Any:
 def define_opaque(schema: str, run: Callable[..., Any], fake: Callable[..., Any], xla: str = "") -> Any:
     """An op that compilers call as it is. `custom_op` would add a Python layer to each call.
 
-    `xla` names a JAX function of the same arguments, as "module:function".
+    `xla` names a JAX function of the same arguments, as "module:function". The op keeps `run` as its
+    attribute `directly`, for generated code to call.
     """
     name = LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides,))
     LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     if xla:
         LIBRARY.impl(name, lambda *args: call_on_xla(xla, args), "XLA")
     torch.library.register_fake(f"lora_fused::{name}", fake, lib=LIBRARY)
-    return getattr(torch.ops.lora_fused, name).default
+    op = getattr(torch.ops.lora_fused, name).default
+    op.directly = run
+    return op
 
 
 def define_composite(schema: str, run: Callable[..., Any]) -> Any:

@@ -176,6 +176,12 @@ def inductor_modes() -> dict[str, dict[str, Any]]:
     return torch._inductor.list_mode_options()
 
 
+def inductor_setting(name: str) -> Any:
+    from torch._inductor import config
+
+    return getattr(config, name)
+
+
 def inductor_option_types() -> dict[str, Any]:
     from torch._inductor import config
 
@@ -186,6 +192,26 @@ def run_inductor(graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str
     """Through the wrapper that `torch.compile` uses itself, so that its side settings apply too."""
     compiled: Compiled = torch._TorchCompileInductorWrapper(None, options, None)(graph, inputs)
     return compiled
+
+
+def call_attribute_of(op: Any, attribute: str, is_wanted: Callable[[torch.device], bool]) -> None:
+    """Inductor's Python code will call that attribute of an opaque op, in place of the op."""
+    from torch._inductor import lowering
+    from torch._inductor.virtualized import V
+
+    lowering.make_fallback(op)
+    as_usual = lowering.lowerings[op]
+
+    def lower(*args: Any, **kwargs: Any) -> Any:
+        first = len(V.graph.operations)
+        result = as_usual(*args, **kwargs)
+        calls: list[Any] = [] if V.graph.cpp_wrapper else V.graph.operations[first:]
+        for call in calls:
+            if getattr(call, "op_overload", None) is op and is_wanted(call.get_device()):
+                call.python_kernel_name += f".{attribute}"
+        return result
+
+    lowering.lowerings[op] = lower
 
 
 def run_backend(name: str, graph: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
@@ -311,12 +337,6 @@ def traces_into_checkpoints() -> bool:
 def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
     """Each counts the tensor's writes in place."""
     return list(map(operator.attrgetter("_version"), tensors))
-
-
-def compile_threads() -> int:
-    from torch._inductor import config
-
-    return config.compile_threads or 1
 
 
 def traced_frame() -> int | None:

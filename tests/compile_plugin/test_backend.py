@@ -1,5 +1,6 @@
 """The entry point, its options and its caches."""
 
+import re
 import shutil
 import threading
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch._inductor.utils import run_and_get_code
 import lora_fused
 import lora_fused_kernels
 from lora_fused_patterns.lora import rule
-from support import assert_close, compare, needs_gpu, randn, run_python
+from support import DEVICE, assert_close, compare, ints, needs_gpu, outcome, randn, run_python
 
 
 def layer(x, w, a, b):
@@ -110,6 +111,34 @@ def test_nothing_to_match_compiles_as_under_inductor():
             (code,) = run_and_get_code(torch.compile(mlp, backend=backend), *inputs)[1]
         codes.append([line for line in code.splitlines() if not line.lstrip().startswith("#")])
     assert codes[0] == codes[1]
+
+
+def routed(x, w, a, b, ids):
+    return F.linear(x, w) + x @ a[ids].mT @ b[ids].mT * 2
+
+
+def draw_routed():
+    return randn(3, 20, 40), randn(24, 40), randn(4, 3, 40), randn(4, 24, 3), ints(3, 0, -1)
+
+
+def test_a_wrapper_that_would_crash_is_turned_off(no_grad):
+    inputs, compiled = (
+        draw_routed(),
+        torch.compile(routed, backend="lora_fused", options={"cpp_wrapper": True}),
+    )
+    with pytest.warns(UserWarning, match="turned cpp_wrapper off"), lora_fused.capture() as report:
+        assert_close(compiled(*inputs), routed(*inputs))
+    assert report.counts["lora"] == 1
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_generated_code_calls_kernels_without_the_dispatcher(backend, trains):
+    inputs = draw_routed()
+    with torch._inductor.config.patch(force_disable_caches=True):
+        got, codes = run_and_get_code(outcome, torch.compile(routed, backend="lora_fused"), inputs, trains)
+    assert_close(got[0], outcome(routed, inputs, trains)[0])
+    calls = re.findall(r"^ +buf\d+ = torch.ops.lora_fused.\w+.default(.directly)?\(", "\n".join(codes), re.M)
+    assert set(calls) == {".directly" if backend == "triton" or DEVICE == "cuda" else ""}
 
 
 @pytest.mark.parametrize("stage", ["read_site", "emit_projection"])

@@ -1,5 +1,7 @@
 """`project`: sibling base projections and their adapters as one op. `Projection` gives its meaning."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -48,14 +50,19 @@ def implementation(p: Projection, needs_grad: bool) -> str:
     return GROUPED if p.x.device.type == "cpu" and p.slots is not None else DECOMPOSED
 
 
+@functools.cache
+def _on_gpu() -> Callable[[Projection], list[Tensor]]:
+    from .gpu import projection
+
+    return projection.project
+
+
 def _project_kernel(*args: Any) -> list[Tensor]:
     p = Projection(*args)
+    if not p.x.is_cpu:
+        return _on_gpu()(p)  # its matmuls are given their outputs, so autocast leaves them alone
     with without_autocast(p.x.device):
-        if p.x.device.type == "cpu":
-            return cpu.project(p)
-        from .gpu import projection as gpu
-
-        return gpu.project(p)
+        return cpu.project(p)
 
 
 project_kernel = define_opaque(
