@@ -125,9 +125,14 @@ def _prepare(shape: Shape, token_counts: Sequence[int]) -> list[Variant]:
     return [variant for tokens in token_counts for variant in _variants(shape, tokens, layers)]
 
 
-def jobs() -> list[Job]:
-    others = (
-        [{"model": name} for name in MODELS] + [{"rank": rank} for rank in (8, 64, 128)] + [{"q_and_v": True}]
-    )
-    shapes = [*(Shape(adapters, **other) for other in others for adapters in (1, 8)), Shape(8, skewed=True)]
+WIDTHS = [
+    *(Shape(adapters, model) for model in MODELS for adapters in (1, 8)),
+    *(Shape(adapters, q_and_v=True) for adapters in (1, 8)),
+    Shape(8, skewed=True),
+]
+# A section of their own, since Inductor's gathers at high ranks fill much of a card.
+RANKS = [Shape(adapters, rank=rank) for rank in (8, 64, 128) for adapters in (1, 8)]
+
+
+def jobs(shapes: Sequence[Shape]) -> list[Job]:
     return [functools.partial(_prepare, shape, TOKENS) for shape in shapes]
