@@ -32,7 +32,7 @@ CASES = [
     *(Case(tokens, 1, torch.float32) for tokens in (1, 32, 256)),
     Case(32, 8, torch.float32),
     Case(32, 32, torch.bfloat16),
-    *(Case(tokens, 8, torch.bfloat16) for tokens in (16, 32, 64, 128, 256, 1024)),
+    *(Case(tokens, 8, torch.bfloat16) for tokens in (16, 32, 64, 128, 256, 512, 1024)),
 ]
 
 
@@ -70,7 +70,7 @@ def gemm_choices(tokens: int) -> list[Tiles | None]:
         (128, 128, 64, 8, 4),
         (64, 128, 64, 4, 6),
     ]
-    return [None, *(Tiles(*shape) for shape in shapes if tokens <= 256)]
+    return [None, *(Tiles(*shape) for shape in shapes)]
 
 
 def adapter_choices(tokens: int) -> list[tuple[Tiles, int]]:

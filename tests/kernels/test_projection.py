@@ -76,6 +76,16 @@ def test_sizes_and_layouts(run, settings):
     check(run, dtype=F16, **settings)
 
 
+@pytest.mark.parametrize(("columns", "tile"), [(16, (64, 64)), (32, (128, 64)), (64, (128, 128)), (80, None)])
+def test_the_base_grows_its_tiles_with_the_work_and_then_goes_to_cublas(columns, tile):
+    tuning = pytest.importorskip("lora_fused_kernels.lora.gpu.tuning")
+    card = pytest.importorskip("lora_fused_kernels.gpu.hardware").hardware(torch.device(DEVICE))
+    settings = {"tokens": 129, "row_length": 43, "widths": (columns * card.processors - 3,), "dtype": F16}
+    gemm = tuning.plan_projection(projection(**settings), card).gemm
+    assert (gemm and (gemm.tokens, gemm.width)) == tile
+    check(on_triton, **settings)
+
+
 def test_a_rank_too_large_for_registers():
     check(through_the_op, tokens=5, ranks=(300, 300), dtype=F16)
 
@@ -132,7 +142,7 @@ def test_opcheck(form):
 
 @needs_gpu
 @pytest.mark.parametrize("adapter_dtype", [BF16, F32], ids=str)
-@pytest.mark.parametrize("tokens", [1, 32, 64, 200, 700, 4000])
+@pytest.mark.parametrize("tokens", [1, 32, 64, 100, 200, 700, 4000])
 def test_model_sized_launches_repeat_bit_for_bit(tokens, adapter_dtype):
     settings = {"depth": 4096, "widths": (4096, 1024, 1024), "dtype": BF16}
     settings["ranks"] = (32 if tokens == 1 else 16,) * 8

@@ -12,7 +12,7 @@ from ..problem import Projection
 from .adapter_kernels import lora_fused_delta, lora_fused_shrink
 from .base_kernel import lora_fused_base_gemm
 from .operands import filled, flags_of, strides_of
-from .tuning import Plan, Tiles, plan_projection
+from .tuning import Plan, Tiles, gemm_programs, plan_projection
 
 
 def project(p: Projection) -> list[Tensor]:
@@ -138,12 +138,11 @@ class _Adapters:
 
 
 def _base_launcher(p: Projection, tiles: Tiles, card: Hardware) -> Launcher:
-    tokens, depth = p.x.shape
     return Launcher(
         lora_fused_base_gemm,
-        ceil_div(tokens, tiles.tokens) * sum(ceil_div(width, tiles.width) for width in p.widths),
+        gemm_programs(p, tiles),
         p.x.device,
-        K=depth,
+        K=p.x.shape[1],
         WIDTHS=table(p.widths),
         W_STRIDES=strides_of(p.weights, 2),
         BLOCK_T=tiles.tokens,

@@ -16,26 +16,42 @@ class Plan(NamedTuple):
     gemm: Tiles | None  # None leaves the base to cuBLAS
 
 
-def _gemm_tiles(p: Projection, card: Hardware) -> Tiles | None:
-    """Ours wins while reading the weight is the cost, and a little longer where it saves launches."""
-    tokens, depth = p.x.shape
-    if not p.weights or p.x.dtype == torch.float32 or tokens > 256:
-        return None
-    block_t = block_for(tokens)
+def _tiles_for_few_tokens(p: Projection, card: Hardware) -> Tiles:
+    """Reading the weight is the whole cost."""
+    block_t, depth = block_for(p.x.shape[0]), p.x.shape[1]
     waves = sum(p.widths) / 64 / card.processors  # of tiles that are 64 wide
-    if tokens > 64:
-        if p.siblings == 1 or not 0.5 < waves <= 1:
-            return None
-        tiles = Tiles(128, 64, 64, 4, 6) if tokens <= 128 else Tiles(128, 128, 64, 8, 4)
-    elif waves < 0.25:
-        tiles = Tiles(block_t, 16, 256, 2, 4)
-    elif waves <= 0.5:  # half the chip must keep the memory busy
+    if waves < 0.25:
+        return Tiles(block_t, 16, 256, 2, 4)
+    if waves <= 0.5:  # half the chip must keep the memory busy
         lone = _most_groups(p) == 1 and block_t <= 32
-        tiles = Tiles(block_t, 64, 256, 4, 4) if lone and depth > 8192 else Tiles(block_t, 64, 128, 4, 6)
-    elif waves <= 2:
-        tiles = Tiles(block_t, 64, 128, 4, 6 if block_t == 16 else 5)
-    else:
-        tiles = Tiles(block_t, 64, 128, 4, 5) if block_t == 16 else Tiles(block_t, 128, 64, 4, 5)
+        return Tiles(block_t, 64, 256, 4, 4) if lone and depth > 8192 else Tiles(block_t, 64, 128, 4, 6)
+    if waves <= 2:
+        return Tiles(block_t, 64, 128, 4, 6 if block_t == 16 else 5)
+    return Tiles(block_t, 64, 128, 4, 5) if block_t == 16 else Tiles(block_t, 128, 64, 4, 5)
+
+
+def _tiles_for_one_wave(p: Projection, card: Hardware) -> Tiles | None:
+    """The smallest tiles that all run at once. Past that, and on deep sums, cuBLAS is faster."""
+    depth = p.x.shape[1]
+    choices = [(Tiles(64, 64, 128, 4, 5), 1)]
+    if depth <= 4096:
+        waves = 2 if depth <= 2048 and p.siblings > 1 else 1  # a draw on the card, with fewer launches
+        choices += [(Tiles(128, 64, 64, 4, 6), 1), (Tiles(128, 128, 64, 8, 4), waves)]
+    fitting = (tiles for tiles, waves in choices if gemm_programs(p, tiles) <= waves * card.processors)
+    return next(fitting, None)
+
+
+def gemm_programs(p: Projection, tiles: Tiles) -> int:
+    return ceil_div(p.x.shape[0], tiles.tokens) * sum(ceil_div(width, tiles.width) for width in p.widths)
+
+
+def _gemm_tiles(p: Projection, card: Hardware) -> Tiles | None:
+    tokens, depth = p.x.shape
+    if not p.weights or p.x.dtype == torch.float32 or tokens > 1024:
+        return None
+    tiles = _tiles_for_few_tokens(p, card) if tokens <= 64 else _tiles_for_one_wave(p, card)
+    if tiles is None:
+        return None
     tiles = tiles._replace(depth=min(tiles.depth, block_for(depth)))
     return fit(tiles, (tiles.tokens + tiles.width) * p.x.itemsize, card.shared_memory)
 
