@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from .canonical import Integers, Select, Value
+from .fakes import FakeCalls
 from .graphs import is_our_op
 from .network import Axis, Factor, Labels
 from .sizes import Size, memory_order, shape_of
@@ -35,19 +36,18 @@ class Builder:
         self._anchor = anchor
         self._inputs = inputs
         self._made_earlier = made
+        self._fakes: FakeCalls = self.once(FakeCalls, FakeCalls)
 
     def call(self, target: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> fx.Node:
         """A string names a method of the first argument."""
         if self._fleeting and is_our_op(target):
             args, kwargs = fx.node.map_arg((args, kwargs), self._lasting)
-        values, named = fx.node.map_arg((args, kwargs), example)
+        result = self._fakes.run(target, *fx.node.map_arg((args, kwargs), example))
         graph = self._anchor.graph
         with graph.inserting_before(self._anchor):
             if isinstance(target, str):
-                result = getattr(values[0], target)(*values[1:], **named)
                 node = graph.call_method(target, args, kwargs)
             else:
-                result = target(*values, **named)
                 node = graph.call_function(target, args, kwargs)
         node.meta.update((key, self._anchor.meta[key]) for key in _PROVENANCE if key in self._anchor.meta)
         set_example(node, result)

@@ -1,7 +1,9 @@
 """The one place that edits a graph: it runs the rules, and applies what they match."""
 
+import contextlib
+import gc
 import warnings
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +36,19 @@ class Outcome:
     excerpts: list[Excerpt] = field(default_factory=list)  # only if asked for
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """The views are many objects that stay alive, so collections would walk the heap for nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_without_collections()
 def rewrite(
     module: fx.GraphModule, disable: Collection[str] = (), strict: bool = False, with_excerpts: bool = False
 ) -> Outcome:

@@ -1,7 +1,9 @@
 """What a call does besides returning a value. In doubt, it is taken to do more."""
 
+import functools
 import inspect
 import types
+from typing import Any
 
 import torch
 from torch import fx
@@ -31,13 +33,15 @@ _INDEX_ARITHMETIC = {
 
 def name_of(node: fx.Node) -> str | None:
     """The operator's name, the same for its function, method and ATen forms."""
-    if node.op == "call_method":
-        name = str(node.target)
-    elif node.op != "call_function" or (name := operator_name(node.target)) is None:  # type: ignore[assignment]
-        return None
-    if name.startswith("__") and name.endswith("__"):
+    return _name_of(node.target) if node.op in ("call_method", "call_function") else None
+
+
+@functools.lru_cache(1024)
+def _name_of(target: Any) -> str | None:
+    name = target if isinstance(target, str) else operator_name(target)
+    if name and name.startswith("__") and name.endswith("__"):
         return name[2:-2]
-    is_method = node.op == "call_method" or isinstance(node.target, types.MethodDescriptorType)
+    is_method = isinstance(target, str | types.MethodDescriptorType)
     return "Tensor.where" if name == "where" and is_method else name
 
 
@@ -54,13 +58,15 @@ def _tensors(arguments: object) -> list[fx.Node]:
     return [node for node in found if isinstance(example(node), torch.Tensor)]
 
 
+@functools.cache
+def _parameters(function: types.FunctionType) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)
+
+
 def _asks_in_place(node: fx.Node) -> bool:
     if not isinstance(node.target, types.FunctionType):
         return bool(node.kwargs.get("inplace"))
-    arguments = {
-        **dict(zip(inspect.signature(node.target).parameters, node.args, strict=False)),
-        **node.kwargs,
-    }
+    arguments = {**dict(zip(_parameters(node.target), node.args, strict=False)), **node.kwargs}
     return bool(arguments.get("inplace")) or arguments.get("max_norm") is not None
 
 

@@ -74,6 +74,22 @@ def is_plain_tensor(value: object) -> bool:
     )
 
 
+def has_only_a_layout(value: Any) -> bool:
+    """Plain, with no symbolic size and no known contents."""
+    return is_plain_tensor(value) and not value._has_symbolic_sizes_strides and value.constant is None
+
+
+def new_fake(
+    other: Any, is_view: bool, shape: Any, strides: Any, offset: int, dtype: torch.dtype, device: torch.device
+) -> torch.Tensor:
+    """In the mode of another, or also in its memory. It is far quicker than a dispatched call."""
+    with torch._subclasses.fake_tensor.in_kernel_invocation_manager(other.fake_mode):
+        meta = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+        if is_view:
+            meta.set_(other.untyped_storage(), offset, shape, strides)
+    return torch._subclasses.FakeTensor(other.fake_mode, meta, device)
+
+
 def is_fake(value: object) -> bool:
     return isinstance(_local(value), torch._subclasses.FakeTensor)
 

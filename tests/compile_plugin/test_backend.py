@@ -1,5 +1,6 @@
 """The entry point, its options and its caches."""
 
+import gc
 import re
 import shutil
 import threading
@@ -13,6 +14,7 @@ from torch._inductor.utils import run_and_get_code
 
 import lora_fused
 import lora_fused_kernels
+from lora_fused_patterns.driver import rewrite
 from lora_fused_patterns.lora import rule
 from support import DEVICE, assert_close, compare, ints, needs_gpu, outcome, randn, run_python
 
@@ -203,3 +205,13 @@ print(int(fast(torch.ones(2, 8, 1), torch.ones(3, 4, 8), torch.tensor([0, 2])).s
 """
     result = run_python(blocked + program, CUDA_VISIBLE_DEVICES="")
     assert result.stdout.split() == ["64"], result.stderr
+
+
+@pytest.mark.parametrize("switch", [gc.disable, gc.enable])
+def test_the_pass_leaves_the_garbage_collector_as_it_was(switch):
+    switch()
+    try:
+        rewrite(torch.fx.symbolic_trace(torch.nn.ReLU()))
+        assert gc.isenabled() == (switch is gc.enable)
+    finally:
+        gc.enable()

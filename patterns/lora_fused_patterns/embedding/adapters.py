@@ -48,6 +48,9 @@ class _AdapterReader(SumReader):
     def is_adapter(self, term: Term) -> bool:
         return True
 
+    def _cannot_be_adapters(self, factor: Factor) -> bool:
+        return False
+
     def for_all_rows(self, term: Term, rows: tuple[int, ...], some: Axis, total: Factor) -> Term | None:
         """Its look-up stays one of its own rows' tokens."""
         return replace(term, some_rows=some)

@@ -8,7 +8,20 @@ from dataclasses import dataclass, field, replace
 from lora_fused_kernels.lora.problem import MAX_FUSED_RANK
 from lora_fused_kernels.routing import WRAP
 
-from ..canonical import Add, Cast, Equals, Gather, Integers, Scatter, Value, Where, Zeros, widens
+from ..canonical import (
+    Add,
+    Cast,
+    Equals,
+    Gather,
+    Integers,
+    Product,
+    Scatter,
+    Value,
+    Where,
+    Zeros,
+    is_view,
+    widens,
+)
 from ..network import Axis, Factor, Mask, Network
 from ..reasons import Reason
 from ..region import Region
@@ -49,6 +62,18 @@ def read_site(root: Value, misses: dict[Value, Reason]) -> Site | None:
             if site := SumReader(frame, matrices).read(top):
                 return site
     return None
+
+
+def _has_a_lone_matmul(value: Value, depth: int = _MOST_NESTING) -> bool:
+    """Whether it is, or adds, a matmul with no other before it. That is no adapter, whatever the frame."""
+    while is_view(value.op) or isinstance(value.op, Cast):
+        value = value.inputs[0]
+    op = value.op
+    if isinstance(op, Add):
+        return depth > 0 and any(_has_a_lone_matmul(side, depth - 1) for side in value.inputs)
+    if not isinstance(op, Product) or not op.contracts or len(op.operands) != 2:
+        return False
+    return not any(operand.contracts for operand in value.inputs)
 
 
 def choice_of(frame: Frame, term: Term) -> tuple[Hashable, set[int]] | None:
@@ -112,7 +137,8 @@ class SumReader:
             rest = self._step(head) if self.net.is_open_to(head) and not head.shared else None
             if rest is None:
                 del self.net.opened[before:]
-                term = self.term(total) if not total.shared else None
+                is_start = total.shared or (self.terms and self._cannot_be_adapters(total))
+                term = None if is_start else self.term(total)
                 if term is None or (self.terms and not self.is_adapter(term)):
                     return total
                 self.terms.append(term)
@@ -157,13 +183,17 @@ class SumReader:
         if not nested:
             term = self.term(factor)
             return term and [term]  # type: ignore[return-value]
-        if self.nesting == _MOST_NESTING or self.matrices == 1:
+        if self.nesting == _MOST_NESTING or self.matrices == 1 or self._cannot_be_adapters(factor):
             return None
         reader = type(self)(self.frame, self.matrices, self.nesting + 1)
         if reader._walk(factor) is not None or not reader._restarts_agree(None):
             return None
         self.net.opened += reader.net.opened
         return reader.terms
+
+    def _cannot_be_adapters(self, factor: Factor) -> bool:
+        """A shortcut: reading it would fail too, but slowly."""
+        return self.matrices == 2 and _has_a_lone_matmul(factor.value)
 
     def _split(self, total: Factor) -> tuple[Factor, list[Term]] | None:
         """An addition as its other side and its adapters."""
@@ -176,12 +206,11 @@ class SumReader:
             return term and (left, [term])  # type: ignore[return-value]
         if self._is_bias(left) or self._is_bias(right):
             return None  # read with its matmul
+        ways = [(left, right), (right, left)]
+        # If nothing else is there, failing to read a lone matmul tells why it is no adapter.
+        ways = [(rest, side) for rest, side in ways if not self._cannot_be_adapters(side)] or ways
         for nested in (False, True):
-            found = [
-                (rest, terms)
-                for rest, side in ((left, right), (right, left))
-                if (terms := self._terms(side, nested))
-            ]
+            found = [(rest, terms) for rest, side in ways if (terms := self._terms(side, nested))]
             if found:
                 return max(found, key=lambda option: all(map(self.is_adapter, option[1])))
         return None
