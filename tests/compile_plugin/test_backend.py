@@ -43,11 +43,13 @@ def test_kernels_are_built_on_other_threads_while_the_graph_is_lowered(dynamic, 
             builders.append(threading.current_thread())
 
     monkeypatch.setattr(triton.knobs.compilation, "listener", listener)
-    monkeypatch.setattr(torch._inductor.config, "compile_threads", 2)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     depth = 1040 + 16 * dynamic  # that no other test has built
     shapes = (6, depth), (24, depth), (3, depth), (24, 3)
-    compare(layer, lambda: [randn(*s, dtype=torch.bfloat16) for s in shapes], tolerance=2e-2, dynamic=dynamic)
+    with torch._inductor.config.patch(compile_threads=2):
+        compare(
+            layer, lambda: [randn(*s, dtype=torch.bfloat16) for s in shapes], tolerance=2e-2, dynamic=dynamic
+        )
     assert len(builders) == 3 and threading.current_thread() not in builders
 
 

@@ -1,7 +1,7 @@
 """`project`: sibling base projections and their adapters as one op. `Projection` gives its meaning."""
 
 import functools
-from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -51,16 +51,16 @@ def implementation(p: Projection, needs_grad: bool) -> str:
 
 
 @functools.cache
-def _on_gpu() -> Callable[[Projection], list[Tensor]]:
+def _on_gpu() -> ModuleType:
     from .gpu import projection
 
-    return projection.project
+    return projection
 
 
 def _project_kernel(*args: Any) -> list[Tensor]:
     p = Projection(*args)
     if not p.x.is_cpu:
-        return _on_gpu()(p)  # its matmuls are given their outputs, so autocast leaves them alone
+        return _on_gpu().project(p)  # its matmuls are given their outputs, so autocast leaves them alone
     with without_autocast(p.x.device):
         return cpu.project(p)
 
