@@ -20,12 +20,16 @@ test-xla: .venv-xla/installed
 	$(ON_XLA) -m pytest -n 2 --dist worksteal tests/xla $(ARGS)
 
 # Without the caching allocator each tensor has bounds of its own, but CUDA graphs cannot be captured.
+SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1
+OURS := --kernel-name kns=lora_fused
+SMALL := $(BIN)/pytest -m "" \
+	-k "not (builds or past_32_bits or on_the_device or graph_replay or model_sized or opcheck or decomposed)"
+
+# Under a kernel filter, racecheck crashes in the cuBLAS kernels that the projection's tests reach.
 sanitize: $(INSTALLED)
-	for tool in memcheck racecheck; do \
-		PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --kernel-name kns=lora_fused \
-			--error-exitcode 1 $(BIN)/pytest tests/kernels \
-			-k "not (builds or past_32_bits or on_the_device or graph_replay or model_sized or opcheck)" || exit; \
-	done
+	$(SANITIZE) --tool memcheck $(OURS) $(SMALL) tests/kernels
+	$(SANITIZE) --tool racecheck $(OURS) $(SMALL) tests/kernels --ignore tests/kernels/test_projection.py
+	$(SANITIZE) --tool racecheck $(SMALL) tests/kernels/test_projection.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
