@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from lora_fused_patterns import torch_internals
@@ -28,6 +29,19 @@ _apply_dynamo_settings = torch_internals.dynamo_settings(
 _serial = itertools.count()
 # All CUDA graphs of a process share one memory pool, so a replay may overwrite another model's outputs.
 _cuda_graph_lock = threading.RLock()
+_this_thread = threading.local()
+
+
+def open_libraries_on_this_thread(device: torch.device) -> None:
+    """cuBLAS and cuDNN set up at a thread's first use, which fails if that call is recording a graph."""
+    ready = vars(_this_thread).setdefault("devices", set())
+    if device not in ready:
+        ones = torch.ones(2, 2, 2, device=device, dtype=torch.float32)
+        vector, matrix = ones[0, 0], ones[0]
+        with _cuda_graph_lock:  # another model may be recording
+            F.linear(matrix @ matrix, matrix, vector)
+            F.batch_norm(ones, vector, vector, vector, vector)
+        ready.add(device)
 
 
 class Purpose(enum.Enum):
