@@ -50,7 +50,7 @@ def symbolic(size: int | torch.SymInt) -> Any:
 
 def up_to_date(size: Any) -> Any:
     """A size that was read earlier. A fake call since may have found two symbols equal, and dropped one."""
-    mode = None if isinstance(size, int) else torch._guards.detect_fake_mode()
+    mode = None if isinstance(size, int) else torch._guards.active_fake_mode()
     return size if mode is None or mode.shape_env is None else mode.shape_env.replace(size)
 
 

@@ -74,9 +74,11 @@ def test_float64_is_declined():
     assert not report.rewrites and "float64" in report.declined[0].reason
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", ["lora-siblings", "embedding-tied_head", "merge-chain"])
-def test_the_cpu_backend_on_this_older_torch(name):
+def test_the_cpu_backend_on_this_older_torch(name, dynamic):
     assert torch.__version__.startswith("2.9")
     lower = "inductor" if name == "lora-siblings" else "aot_eager"
-    report = compare(*SPELLINGS[name], grad=lower != "inductor", options={**STRICT, "lower": lower})
+    options = {**STRICT, "lower": lower}
+    report = compare(*SPELLINGS[name], grad=lower != "inductor", options=options, dynamic=dynamic)
     assert report.counts[name.split("-")[0]]
