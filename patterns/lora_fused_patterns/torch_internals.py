@@ -133,7 +133,8 @@ def xla_memory_of(tensors: list[torch.Tensor]) -> list[int]:
 
 def is_sole_user(tensor: torch.Tensor) -> bool:
     """Whether no other tensor looks at its memory. The storage's Python object is the other holder."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
+    storage = tensor.untyped_storage()  # torch 2.9 counts it only while something refers to it
+    return torch._C._storage_Use_Count(storage._cdata) <= 2
 
 
 def storage_id(value: object) -> int | None:
