@@ -17,6 +17,17 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 on_cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="a device-side assertion would end the process")
 QUICK = {"lower": "aot_eager", "strict": True}
+OLDEST_TORCH = torch.__version__ < "2.10"
+
+
+def needs_compiled_checkpoints():
+    if OLDEST_TORCH:
+        pytest.skip("torch 2.9 cannot trace side effects under a checkpoint")
+
+
+def needs_stock_mixes_compiled_once():
+    if OLDEST_TORCH:
+        pytest.skip("torch 2.9 compiles a stock model again on each call with adapter_names")
 
 
 def randn(*shape, dtype=torch.float32):

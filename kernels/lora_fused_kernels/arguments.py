@@ -28,7 +28,7 @@ def check_shape(name: str, value: Tensor, shape: Sequence[int | str]) -> None:
 
 
 def check_int(name: str, value: int, lowest: int | None = 0) -> None:
-    if not isinstance(value, int | torch.SymInt):
+    if not isinstance(value, (int, torch.SymInt)):  # torch 2.9 cannot trace a union here
         raise TypeError(f"{name}: expected an int, got {type(value).__name__}")
     if lowest is not None and value < lowest:
         raise ValueError(f"{name}: expected {lowest} or more, got {value}")

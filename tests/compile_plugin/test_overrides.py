@@ -11,7 +11,15 @@ from torch import nn
 
 import lora_fused
 from peft_models import MIX, adapted, assert_same_logits, base_llama, prompt, twins, with_trained_overrides
-from support import QUICK, assert_close, called, needs_gpu, no_compile, randint
+from support import (
+    QUICK,
+    assert_close,
+    called,
+    needs_gpu,
+    needs_stock_mixes_compiled_once,
+    no_compile,
+    randint,
+)
 
 KINDS = {
     "saved": {"modules_to_save": ["embed_tokens", "lm_head"]},
@@ -73,6 +81,8 @@ def test_stock_peft(kind, mixed, places):
     with lora_fused.capture() as report:
         assert_same_gradients(fast, model, **routing)
         assert_same_logits(fast, model, batch(), **routing)
+    if mixed:
+        needs_stock_mixes_compiled_once()
     assert report.counts["embedding"] == places, report
     assert not {"embedding", "index_copy"} & set(called(report, "after"))
 

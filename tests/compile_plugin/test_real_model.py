@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lora_fused
 from peft_models import twins
-from support import DEVICE, QUICK, assert_close
+from support import DEVICE, QUICK, assert_close, needs_compiled_checkpoints
 
 pytestmark = pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="downloads a model")
 
@@ -63,6 +63,7 @@ def test_trained_adapters_give_eagers_logits(trained, no_grad):
 
 @pytest.mark.slow
 def test_thirty_steps_follow_eagers_loss_curve():
+    needs_compiled_checkpoints()
     config = LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
     fast, plain = twins(get_peft_model(load_base(30), config).train())
     texts = [text for _, text in LESSONS.values()]

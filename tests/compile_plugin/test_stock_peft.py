@@ -14,6 +14,7 @@ from support import (
     fused_calls,
     in_float64,
     matmuls_left,
+    needs_stock_mixes_compiled_once,
     randn,
     rms_error,
 )
@@ -116,6 +117,8 @@ def test_a_changing_scale_stops_recompiling(as_tensor, routing):
                 for name in getattr(layer, "lora_A", ()):
                     layer.scaling[name] = torch.tensor(scale, device=DEVICE) if as_tensor else scale
             assert_close(fast(**batch).logits, model(**batch).logits)
+    if routing:
+        needs_stock_mixes_compiled_once()
     graphs = 1 if as_tensor else 2  # Dynamo first takes a number for a constant
     assert (len(report.graphs), report.counts["lora"]) == (graphs, 7 * graphs)
 
@@ -144,6 +147,8 @@ def test_cuda_graphs_see_weights_change(routing):
             for name, parameter in model.named_parameters():
                 if "lora_B" in name:
                     parameter.normal_(std=0.3)
+    if routing:
+        needs_stock_mixes_compiled_once()
     assert report.counts["lora"] == 7
     assert DEVICE == "cpu" or not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 

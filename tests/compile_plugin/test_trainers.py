@@ -12,7 +12,7 @@ from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 
 import lora_fused
 from peft_models import MIX, base_llama, llama, prompt
-from support import DEVICE, QUICK, assert_close
+from support import DEVICE, QUICK, assert_close, needs_compiled_checkpoints
 
 STEPS = 4
 
@@ -53,6 +53,7 @@ def losses(trainer):
 
 @pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
 def test_training_saving_and_resuming(kind, tmp_path):
+    needs_compiled_checkpoints()
     base = base_llama().to(DEVICE)
     config = LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
     plain = get_peft_model(copy.deepcopy(base), config)

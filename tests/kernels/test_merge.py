@@ -113,6 +113,8 @@ def test_segments_may_be_empty_and_leave_states_out(backend):
     ("states", "segments"), [(1, 1), (600, 40), (90, 3 * 10**6 if DEVICE == "cuda" else 70)]
 )
 def test_owners_in_any_order(backend, states, segments):
+    if backend == "triton":
+        pytest.importorskip("triton", "3.6")  # earlier interpreters store a histogram out of bounds
     v, s, owners = (
         randn(states, 2, 8).requires_grad_(),
         randn(states, 2).requires_grad_(),

@@ -229,5 +229,6 @@ def test_a_count_that_data_decides(first_added):
         rows[added] = F.embedding(tokens[added] - first_added, tables[0])
         return rows
 
-    report = compare(function, inputs, fullgraph=True)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):  # torch 2.9 must be told
+        report = compare(function, inputs, fullgraph=True)
     assert report.counts["embedding"] == 1 and "setitem" not in called(report, "after")

@@ -23,7 +23,7 @@ def bgmv_shrink(
 ) -> Tensor:
     """`scaling * bgmv(inputs, lora_b_weights, lora_indices_tensor)`, rounded once."""
     bank = _checked_bank(inputs, lora_b_weights, "lora_b_weights", lora_indices_tensor, "lora_indices_tensor")
-    if not isinstance(scaling, int | float):
+    if not isinstance(scaling, (int, float)):
         raise TypeError(f"scaling: expected a Python number, got {type(scaling).__name__}")
     return _multiply(inputs, bank, lora_indices_tensor, bank.shape[1], inputs.dtype, scale=scaling)
 

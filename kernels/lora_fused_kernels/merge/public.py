@@ -66,7 +66,7 @@ def _merged(m: Merge) -> tuple[Tensor, Tensor]:
 
 
 def _rate(base: float) -> float:
-    if not isinstance(base, int | float):
+    if not isinstance(base, (int, float)):
         raise TypeError(f"base: expected a number such as 2 or math.e, got {base!r}")
     if not 1 < base < math.inf:
         raise ValueError(f"base: expected a finite number above 1, got {base}")

@@ -9,7 +9,7 @@ import torch
 import lora_fused
 from lora_fused._inspection.names import fold
 from peft_models import MIX, adapted, llama, prompt
-from support import QUICK, called, fused_calls, randn
+from support import OLDEST_TORCH, QUICK, called, fused_calls, randn
 
 
 @torch.no_grad()
@@ -115,8 +115,9 @@ def test_coverage_counts_the_layers_that_ran_fused(breaks, no_grad):
     missed = {each.module_path.partition("blocks.")[2]: each.reason for each in report.coverage.missed}
     assert missed.keys() == {"1.down", "3.up", "3.down"} and "merged" in missed["1.down"]
     assert "5 of 8 adapted layers" in str(report) and "blocks.3: up, down" in str(report)
-    lines = {each.source_line for each in report.interruptions if "print" in each.reason}
-    assert any(line.startswith(__file__) for line in lines) == breaks
+    if not OLDEST_TORCH:  # there, Dynamo names only PEFT's context manager around the break
+        lines = {each.source_line for each in report.interruptions if "print" in each.reason}
+        assert any(line.startswith(__file__) for line in lines) == breaks
 
 
 def test_recompiles_and_their_limit_are_told():

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import lora_fused
 from lora_fused._prepared import bank
 from peft_models import llama, prompt, twins
-from support import assert_close, needs_gpu
+from support import assert_close, needs_compiled_checkpoints, needs_gpu
 
 
 def loss(model, tokens, **routing):
@@ -57,6 +57,8 @@ def test_optimiser_steps_follow_plain_peft(compiled):
 
 @pytest.mark.parametrize("how", ["compiled", "eager", "reentrant", "by hand"])
 def test_a_checkpoint_recomputes_with_its_own_calls_mix(how):
+    if how == "compiled":
+        needs_compiled_checkpoints()
     plain = llama((4, 8, 3)).train()
     fast = twins(plain)[0] if how == "compiled" else lora_fused.prepare(copy.deepcopy(plain))
     if how == "by hand":
