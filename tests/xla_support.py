@@ -1,6 +1,7 @@
 """What the XLA tests share."""
 
 import contextlib
+import time
 
 import torch
 import torch_xla
@@ -26,7 +27,10 @@ def no_fallback():
     metrics.clear_all()
     yield
     torch_xla.sync(wait=True)
-    assert metrics.metric_data("ExecuteTime"), "nothing ran on the device"
+    deadline = time.monotonic() + 10
+    while not metrics.metric_data("ExecuteTime"):  # another thread records it, after the results are ready
+        assert time.monotonic() < deadline, "nothing ran on the device"
+        time.sleep(0.01)
     assert not (fell_back := metrics.executed_fallback_ops()), f"ran on the CPU: {fell_back}"
 
 
