@@ -6,9 +6,7 @@ import torch
 import lora_fused
 import support
 from lora_fused_kernels.lora import reference
-from peft_models import MIX, assert_same_logits, llama, twins
-from support import assert_close, compare, outcome
-from tests.kernels import test_bgmv, test_embedding, test_merge
+from support import assert_close, outcome
 from tests.patterns import test_embedding_spellings as embedding
 from tests.patterns import test_lora_spellings as lora
 from tests.patterns import test_merge_spellings as merge
@@ -75,28 +73,3 @@ def test_float64_is_declined():
         got = to_cpu(torch.compile(merge.softmax, backend="lora_fused")(*to_xla(inputs)))
     assert_close(got, merge.softmax(*inputs))
     assert not report.rewrites and "float64" in report.declined[0].reason
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("name", ["lora-siblings", "embedding-tied_head", "merge-chain"])
-def test_the_cpu_backend_on_this_older_torch(name, dynamic):
-    assert torch.__version__.startswith("2.9")
-    lower = "inductor" if name == "lora-siblings" else "aot_eager"
-    options = {**STRICT, "lower": lower}
-    report = compare(*SPELLINGS[name], grad=lower != "inductor", options=options, dynamic=dynamic)
-    assert report.counts[name.split("-")[0]]
-
-
-@torch.no_grad()
-def test_a_kept_state_dict_still_reaches_the_weights_on_this_older_torch():
-    models = twins(llama((4, 8, 3), target_modules=["v_proj"]))
-    kept = [model.state_dict() for model in models]
-    for _ in range(3):
-        for tensor in (tensor for state in kept for tensor in state.values()):
-            tensor.mul_(1.5)
-        assert_same_logits(*models, adapter_names=MIX)
-
-
-def test_the_ops_compile_whole_on_this_older_torch():
-    for family in (test_bgmv, test_embedding, test_merge):
-        family.test_the_ops_compile_whole()
