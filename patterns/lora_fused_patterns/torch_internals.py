@@ -1,6 +1,7 @@
 """Every use of torch's private API, so that a new release costs one file."""
 
 import contextlib
+import ctypes
 import inspect
 import itertools
 import operator
@@ -430,16 +431,24 @@ def log_artifact(name: str, encoding: str, text: str) -> None:
 _cuda_graph_trees: dict[str, Any] = {}
 
 
+def _with_a_spare_reference(stashed: Any) -> Any:
+    """Older torch takes no reference to what a thread stashes, yet drops one when the thread ends."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(stashed))
+    return stashed
+
+
 def share_cuda_graphs_with_this_thread() -> None:
     """Before torch 2.13, only the thread that imported the module may record a graph."""
     from torch._inductor.cudagraph_trees import local
 
     for name in ("tree_manager_containers", "tree_manager_locks"):
-        if hasattr(local, name):
-            _cuda_graph_trees.setdefault(name, getattr(local, name))
-        else:
+        if not hasattr(local, name):
             fresh: dict[Any, Any] = defaultdict(threading.Lock) if name.endswith("locks") else {}
             setattr(local, name, _cuda_graph_trees.setdefault(name, fresh))
+        elif name not in _cuda_graph_trees:  # the import has stashed it
+            _cuda_graph_trees[name] = _with_a_spare_reference(getattr(local, name))
+        if torch.is_grad_enabled() and not torch._C._is_key_in_tls(name):  # autograd's threads look there
+            torch._C._stash_obj_in_tls(name, _with_a_spare_reference(getattr(local, name)))
 
 
 def has_forward_hooks(module: torch.nn.Module) -> bool:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from peft_models import MIX, assert_same_logits, llama, twins
-from support import compare
+from support import compare, run_python
 from tests.kernels import test_bgmv, test_embedding, test_merge
 from tests.xla.test_backend import SPELLINGS
 from xla_support import STRICT
@@ -33,3 +33,28 @@ def test_a_kept_state_dict_still_reaches_the_weights_on_this_older_torch():
 def test_the_ops_compile_whole_on_this_older_torch():
     for family in (test_bgmv, test_embedding, test_merge):
         family.test_the_ops_compile_whole()
+
+
+AFTER_THREADS_END = """
+import os, sys, threading, time
+from lora_fused_patterns.torch_internals import _cuda_graph_trees, share_cuda_graphs_with_this_thread
+
+spare = []  # so that a lost reference shows as a count, not as a crash
+
+def share():
+    share_cuda_graphs_with_this_thread()
+    spare.extend(_cuda_graph_trees.values())
+
+for _ in range(3):
+    thread = threading.Thread(target=share)
+    thread.start(), thread.join()
+    while os.path.exists(f"/proc/self/task/{thread.native_id}"):  # `join` returns before C++ cleans up
+        time.sleep(0.01)
+    # Less those of the dict, the argument and the list.
+    print(*(sys.getrefcount(_cuda_graph_trees[name]) - 2 - len(spare) // 2 for name in _cuda_graph_trees))
+"""
+
+
+def test_an_ending_thread_does_not_free_the_cuda_graphs_on_this_older_torch():
+    result = run_python(AFTER_THREADS_END)
+    assert result.stdout.split() == ["0"] * 6, result.stderr[-3000:]

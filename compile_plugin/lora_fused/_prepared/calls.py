@@ -19,7 +19,7 @@ from . import caches, peft_internals, planner
 from .inventory import Inventory
 from .mix import Mix, batch_size, columns, names_in, read_mix, repeated, sequence_inputs
 from .routing import Routing
-from .runner import Purpose, Runner, open_libraries_on_this_thread
+from .runner import Purpose, Runner
 from .subclassing import forward_replaced, has_own_forward, plain_forward
 
 _UNROUTED_ADVICE = "Remove that cause, or take the cost: the result is right, but a new mix is slower there."
@@ -184,8 +184,7 @@ class Dispatcher:
         keep: Callable[[Any], Any] | None = None
         if kind is caches.Kind.FIXED and self.inventory.device.type == "cuda" and runner.uses_graphs(purpose):
             keep = functools.partial(caches.with_own_memory, given=kwargs)
-            open_libraries_on_this_thread(self.inventory.device)
-        outputs = runner.run(purpose, keep, module, args, kwargs)
+        outputs = runner.run(purpose, keep, self.inventory.device, module, args, kwargs)
         if kind is caches.Kind.UNALLOCATED:
             caches.pin(cache_layers)
         return outputs

@@ -32,15 +32,15 @@ _cuda_graph_lock = threading.RLock()
 _this_thread = threading.local()
 
 
-def open_libraries_on_this_thread(device: torch.device) -> None:
-    """cuBLAS and cuDNN set up at a thread's first use, which fails if that call is recording a graph."""
+def _allow_graphs_on_this_thread(device: torch.device) -> None:
+    torch_internals.share_cuda_graphs_with_this_thread()
     ready = vars(_this_thread).setdefault("devices", set())
     if device not in ready:
+        # cuBLAS and cuDNN set up at a thread's first use, which fails if that call is recording a graph.
         ones = torch.ones(2, 2, 2, device=device, dtype=torch.float32)
         vector, matrix = ones[0, 0], ones[0]
-        with _cuda_graph_lock:  # another model may be recording
-            F.linear(matrix @ matrix, matrix, vector)
-            F.batch_norm(ones, vector, vector, vector, vector)
+        F.linear(matrix @ matrix, matrix, vector)
+        F.batch_norm(ones, vector, vector, vector, vector)
         ready.add(device)
 
 
@@ -92,7 +92,13 @@ class Runner:
         return purpose is Purpose.FORWARD and bool(self._asks_for_graphs)
 
     def run(
-        self, purpose: Purpose, keep: Callable[[Any], Any] | None, core: nn.Module, args: Any, kwargs: Any
+        self,
+        purpose: Purpose,
+        keep: Callable[[Any], Any] | None,
+        device: torch.device,
+        core: nn.Module,
+        args: Any,
+        kwargs: Any,
     ) -> Any:
         """With `keep` it runs under CUDA graphs, and `keep` copies the outputs out of their reach."""
         key = purpose, keep is not None
@@ -103,7 +109,7 @@ class Runner:
             if keep is None:
                 return self._compiled[key](core, *args, **kwargs)
             with _cuda_graph_lock:
-                torch_internals.share_cuda_graphs_with_this_thread()
+                _allow_graphs_on_this_thread(device)
                 return keep(self._compiled[key](core, *args, **kwargs))
         finally:
             undo()

@@ -2,10 +2,7 @@
 
 import copy
 import itertools
-import os
 import random
-import signal
-import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +15,7 @@ from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotsw
 import lora_fused
 from lora_fused._prepared.guards import guards_to_keep
 from peft_models import MIX, assert_same_logits, llama, prompt, saved_adapter, twins
-from support import DEVICE, QUICK, assert_close, fused_calls, needs_gpu, no_compile, run_python
+from support import DEVICE, QUICK, assert_close, fused_calls, needs_gpu, no_compile
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -233,29 +230,6 @@ def test_threads_keep_their_own_mixes_and_outputs(settings):
         outputs = list(pool.map(torch.no_grad()(lambda names: fast(**batch, adapter_names=names)), mixes))
     for names, output in zip(mixes, outputs, strict=True):
         assert_close(output.logits, plain(**batch, adapter_names=names).logits)
-
-
-ON_NEW_THREADS = """
-import concurrent.futures, torch
-from peft_models import MIX, adapted, base_llama, prompt, twins
-from support import assert_close
-
-model = adapted(base_llama(dtype=torch.bfloat16, head_dim=64), (4, 8, 3), task_type="CAUSAL_LM")
-(fast, plain), batch = twins(model, mode="reduce-overhead", options=None), prompt()
-run = torch.no_grad()(lambda model: model(**batch, adapter_names=MIX).logits)
-for thread in [concurrent.futures.ThreadPoolExecutor(1) for _ in range(3)]:
-    assert_close(thread.submit(run, fast).result(), run(plain), 5e-2)
-    print("a thread's result is right", flush=True)
-"""
-
-
-@needs_gpu
-def test_a_new_thread_records_the_graph_that_another_warmed_up():
-    # In a process of its own, where no ended thread has left its library handles to be reused.
-    result = run_python(ON_NEW_THREADS, PYTHONPATH=os.pathsep.join(sys.path), PYTHONFAULTHANDLER="1")
-    if result.returncode == -signal.SIGSEGV:
-        pytest.xfail(f"a known crash, of unknown cause:\n{result.stdout}{result.stderr[-3000:]}")
-    assert result.returncode == 0, result.stderr[-3000:]
 
 
 def test_what_cuda_graphs_would_read_in_place_never_moves(tmp_path):
