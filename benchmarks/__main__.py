@@ -27,6 +27,7 @@ SECTIONS = {
     "generate": lambda tuned: generate.jobs(),
     "whole": lambda tuned: model.jobs(model.WHOLE, tuned),
     "embedding": embedding.jobs,
+    "embedding-backward": embedding.backward_jobs,
     "tokens": lambda tuned: model.jobs(model.TOKENS, tuned),
     "merge": merge.jobs,
     "train": lambda tuned: train.jobs(),
@@ -38,7 +39,11 @@ SECTIONS = {
 }
 ON_CPU = {"cpu", "cpu-prepared", "pass"}
 ON_GPU = SECTIONS.keys() - ON_CPU - {"xla"}
-PEERS = {"vllm": {"layer", "sweep", "merge"}, "flashinfer": {"merge"}, "flag_gems": {"embedding"}}
+PEERS = {
+    "vllm": {"layer", "sweep", "merge"},
+    "flashinfer": {"merge"},
+    "flag_gems": {"embedding", "embedding-backward"},
+}
 
 
 def _machine(sections: set[str]) -> dict[str, str]:

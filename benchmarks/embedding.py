@@ -118,6 +118,10 @@ def jobs(tuned: bool) -> list[Job]:
     return [
         functools.partial(_tables, 8192, tuned),
         *(functools.partial(_replaced, count, tuned) for count in (8192, 32)),
-        *(functools.partial(_backward, 8192, is_zipf, tuned) for is_zipf in (True, False)),
         *(functools.partial(_saved_heads, *shape, tuned) for shape in ((32, 1), (4, 1024))),
     ]
+
+
+def backward_jobs(tuned: bool) -> list[Job]:
+    """Apart from the others, since together they need over 80 GB."""
+    return [functools.partial(_backward, 8192, is_zipf, tuned) for is_zipf in (True, False)]
