@@ -7,7 +7,7 @@ from lora_fused_kernels.lora import projection as op
 from lora_fused_kernels.lora.problem import Projection
 from lora_fused_kernels.routing import group_rows
 from lora_problems import expected, projection
-from support import DEVICE, assert_close, needs_gpu, randn, rms_error
+from support import DEVICE, assert_close, ints, needs_gpu, randn, rms_error
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
@@ -27,8 +27,10 @@ def decomposed(p):
 everywhere = pytest.mark.parametrize("run", [on_triton, through_the_op, decomposed])
 
 
-def check(run, **settings):
+def check(run, slots=None, **settings):
     p = projection(**settings)
+    if slots is not None:
+        p = p._replace(slots=ints(*slots).int(), order=ints(*slots).argsort().int())
     if run is on_triton and DEVICE == "cpu" and BF16 in (p.out_dtype, p.adapter_dtype):
         pytest.skip("the interpreter's bfloat16 is wrong")
     outs = run(p)
@@ -74,6 +76,12 @@ def test_forms_and_dtypes(run, form, ranks, dtype, adapter_dtype):
 )
 def test_sizes_and_layouts(run, settings):
     check(run, dtype=F16, **settings)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("slots", [(2, 0, 1, 0, 2), (2, 1, 1, 2, 1), (2, 0, 0, 2, 0)], ids=str)
+def test_a_few_tokens_that_all_have_an_adapter(slots, dtype):
+    check(through_the_op, slots, tokens=5, dtype=dtype, adapter_dtype=F32, extras=True, gate_shape=(3, 1))
 
 
 @pytest.mark.parametrize(("columns", "tile"), [(16, (64, 64)), (32, (128, 64)), (64, (128, 128)), (80, None)])

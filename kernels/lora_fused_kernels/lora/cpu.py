@@ -38,6 +38,11 @@ class Groups:
         # Padding repeats token 0, and its results are dropped.
         return self.tokens.new_zeros(starts[-1] + longest).index_copy_(0, places, self.tokens), places
 
+    @functools.cached_property
+    def places_by_token(self) -> Tensor:
+        """`padding`'s places in the tokens' own order."""
+        return self.padding[1][self.tokens.argsort()]
+
     def split(self, by_token: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
         return by_token.index_select(0, self.tokens).to(dtype).split_with_sizes(self.sizes)
 
@@ -85,7 +90,7 @@ class _Padded:
     """Neighbouring slots with groups of like size, padded to one size, so that two `bmm` serve them all."""
 
     def __init__(self, p: Projection, groups: Groups) -> None:
-        self._p, self._longest = p, max(groups.sizes)
+        self._p, self._groups, self._longest = p, groups, max(groups.sizes)
         self._span = slice(groups.slots[0], groups.slots[-1] + 1)
         self._tokens, self._places = groups.padding
         self._x = self._pad(_cast(p.x, p.adapter_dtype))
@@ -101,15 +106,21 @@ class _Padded:
     def _pad(self, by_token: Tensor) -> Tensor:
         return by_token.index_select(0, self._tokens).view(-1, self._longest, by_token.shape[1])
 
-    def deltas(self, sibling: int) -> list[Tensor]:
+    def _in_span(self, bank: Tensor) -> Tensor:
+        return bank if self._span == slice(0, bank.shape[0]) else bank[self._span]
+
+    def add_into(self, out: Tensor, sibling: int) -> None:
         p = self._p
-        a, b = (_cast(bank[sibling][self._span], p.adapter_dtype) for bank in (p.a, p.b))
+        a, b = (_cast(self._in_span(bank[sibling]), p.adapter_dtype) for bank in (p.a, p.b))
         low = torch.bmm(self._x, a.mT)
         if (gate := p.gates[sibling]) is not None:
             by_slot = gate.dim() == 3 and gate.shape[1] == 1
-            _gate_in_place(low, gate[self._span] if by_slot else self._pad(_by_token(gate, p)))
+            _gate_in_place(low, self._in_span(gate) if by_slot else self._pad(_by_token(gate, p)))
         delta = torch.baddbmm(low.new_empty(()), low, b.mT, beta=0, alpha=p.scales[sibling])
-        return [delta.flatten(0, 1).index_select(0, self._places)]
+        if self._places.shape[0] == out.shape[0]:  # every token has an adapter, so nothing is scattered
+            out.add_(delta.flatten(0, 1).index_select(0, self._groups.places_by_token))
+        else:
+            self._groups.add_into(out, [delta.flatten(0, 1).index_select(0, self._places)])
 
 
 class _OneByOne:
@@ -119,7 +130,7 @@ class _OneByOne:
         self._p, self._groups = p, groups
         self._inputs = groups.split(p.x, p.adapter_dtype)
 
-    def deltas(self, sibling: int) -> list[Tensor]:
+    def add_into(self, out: Tensor, sibling: int) -> None:
         p, groups, dtype, banked = self._p, self._groups, self._p.adapter_dtype, self._p.banked
         first, unread = p.entries(sibling).start, p.x.new_empty((), dtype=dtype)
         gates: dict[int, tuple[Tensor, ...]] = {}
@@ -135,7 +146,7 @@ class _OneByOne:
             scale, b_bias = p.scales[entry], p.b_biases[entry]
             start, start_scale = (unread, 0) if b_bias is None else (_cast(b_bias, dtype), scale)
             deltas.append(torch.addmm(start, low, _cast(b, dtype).t(), beta=start_scale, alpha=scale))
-        return deltas
+        groups.add_into(out, deltas)
 
 
 def _gate_in_place(low: Tensor, gate: Tensor) -> None:
@@ -162,6 +173,6 @@ def project(p: Projection) -> list[Tensor]:
             out = out.to(torch.promote_types(out.dtype, p.out_dtype))
         else:
             out = p.x.new_zeros((p.x.shape[0], width), dtype=p.out_dtype)
-        groups.add_into(out, adapters.deltas(sibling))
+        adapters.add_into(out, sibling)
         outs.append(_cast(out, p.out_dtype))
     return outs
