@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from .torch_internals import storage_id
 LocalAxes = tuple[tuple[Hashable, ...], ...]
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Value:
     """A tensor's contents between two writes.
 
@@ -36,6 +35,21 @@ class Value:
     visible_write: Op | None = None  # the out-of-place form of a write that others can see
     contracts: bool = False  # it is a matmul's result, but for views, casts, scales and a bias
     identity: Hashable = None  # equal for integer tensors that are computed alike, and for equal slices
+    is_tensor: bool = field(init=False)
+    shape: tuple[Size, ...] = field(init=False)
+    dtype: torch.dtype = field(init=False)
+    memory: int | None = field(init=False)  # equal for aliases
+
+    def __post_init__(self) -> None:
+        self.hold(self.example)
+
+    def hold(self, example: Any) -> None:
+        """Rules ask for these facts all the time, and a fake tensor is slow to give them."""
+        self.example, self.is_tensor = example, isinstance(example, torch.Tensor)
+        if self.is_tensor:
+            self.shape, self.dtype, self.memory = shape_of(example), example.dtype, storage_id(example)
+        else:
+            self.shape, self.dtype, self.memory = (), torch.float64, None
 
     @property
     def node(self) -> fx.Node | None:
@@ -48,23 +62,6 @@ class Value:
     @property
     def is_write(self) -> bool:
         return self.overwrites is not None and self.op is not None
-
-    @property
-    def is_tensor(self) -> bool:
-        return isinstance(self.example, torch.Tensor)
-
-    @cached_property
-    def memory(self) -> int | None:
-        """Equal for aliases."""
-        return storage_id(self.example)
-
-    @cached_property
-    def shape(self) -> tuple[Size, ...]:
-        return shape_of(self.example) if self.is_tensor else ()
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.example.dtype if self.is_tensor else torch.float64
 
 
 @dataclass(frozen=True)
@@ -237,6 +234,8 @@ Op = (
 def operands(op: Op) -> list[Value]:
     if isinstance(op, Product):
         return [value for value, _ in op.operands]
+    if isinstance(op, Reshape | Cast):
+        return [op.source]
     fields = (item if isinstance(item, tuple) else (item,) for item in vars(op).values())
     return [item for items in fields for item in items if isinstance(item, Value)]
 

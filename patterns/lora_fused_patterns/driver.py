@@ -59,6 +59,8 @@ def rewrite(
         for family, rule in RULES.items():
             if family not in disable:
                 view = _Pass(part, family, strict, outcome, cutter).run(rule, view)
+        if view:
+            view.discard()
     return outcome
 
 
@@ -92,7 +94,10 @@ class _Pass:
             self._sweep(view)
             self._module.graph.lint()
             self._module.recompile()
-        return None if findings.matches else view
+        if not findings.matches:
+            return view
+        view.discard()
+        return None
 
     def _decline(self, node: fx.Node, reason: Reason) -> None:
         where = module_path(node), source_line(node)

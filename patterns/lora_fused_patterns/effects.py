@@ -53,6 +53,8 @@ def functional_name(name: str) -> str | None:
 
 
 def _tensors(arguments: object) -> list[fx.Node]:
+    if arguments is None:
+        return []
     found: list[fx.Node] = []
     fx.node.map_arg(arguments, found.append)  # type: ignore[type-var]
     return [node for node in found if isinstance(example(node), torch.Tensor)]
@@ -72,14 +74,14 @@ def _asks_in_place(node: fx.Node) -> bool:
 
 def written(node: fx.Node) -> list[fx.Node]:
     """The inputs whose memory the call may change."""
-    if not node.op.startswith("call") or declares_no_writes(node.target):
+    if not node.op.startswith("call") or (declared := declares_no_writes(node.target)):
         return []
     name = name_of(node)
     if name is None or name in _UPDATE_STATISTICS or _asks_in_place(node):
         return _tensors((node.args, node.kwargs))
     if functional_name(name) or name in _OTHER_WRITERS:
         return _tensors(node.args[:1] or node.kwargs)
-    if declares_no_writes(node.target) is False:
+    if declared is False:
         return _tensors((node.args, node.kwargs))
     return _tensors(node.kwargs.get("out"))
 

@@ -11,7 +11,7 @@ Size = Any  # an int or a sympy expression
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[Size, ...]:
-    return tuple(map(symbolic, tensor.shape))
+    return tuple([size if type(size) is int else symbolic(size) for size in tensor.shape])
 
 
 def quotient(size: Size, divisor: Size) -> Size | None:

@@ -61,6 +61,10 @@ def _takes(reader: Reader, positional: int, named: tuple[str, ...]) -> bool:
     return True
 
 
+def is_known(name: str) -> bool:
+    return name in _READERS
+
+
 def read(name: str, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Op | None:
     if name not in _READERS or "out" in kwargs or not _takes(_READERS[name], 1 + len(args), tuple(kwargs)):
         return None

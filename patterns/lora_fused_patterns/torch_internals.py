@@ -30,7 +30,8 @@ Compiled = Callable[..., Any]
 
 def example(node: fx.Node) -> Any:
     """The fake value that tracing gave a node."""
-    return node.meta.get("example_value", node.meta.get("val"))
+    meta = node.meta
+    return meta["example_value"] if "example_value" in meta else meta.get("val")
 
 
 def set_example(node: fx.Node, value: Any) -> None:

@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import networkx as nx
@@ -46,11 +47,6 @@ class GraphView:
         self.graph = graph
         self.values: list[Value] = []
         self.position = {node: position for position, node in enumerate(graph.nodes)}
-        self.dataflow = nx.DiGraph()
-        self.dataflow.add_nodes_from(graph.nodes)
-        self.dataflow.add_edges_from(
-            (source, node) for node in graph.nodes for source in node.all_input_nodes
-        )
         self._current: dict[fx.Node, Value] = {}
         self._aliases: dict[int | None, list[fx.Node]] = defaultdict(list)
         self._writes: dict[int | None, list[int]] = defaultdict(list)
@@ -65,6 +61,21 @@ class GraphView:
         for node in graph.nodes:
             epoch += effects.is_barrier(node)
             self._add(node, epoch)
+
+    @cached_property
+    def dataflow(self) -> nx.DiGraph:
+        """Only a region with a late input needs it."""
+        dataflow = nx.DiGraph()
+        dataflow.add_nodes_from(self.graph.nodes)
+        dataflow.add_edges_from(
+            (source, node) for node in self.graph.nodes for source in node.all_input_nodes
+        )
+        return dataflow
+
+    def discard(self) -> None:
+        """Values refer to each other both ways. Unlinked, they go at once, and not in a slow collection."""
+        for value in self.values:
+            del value.op, value.inputs, value.users
 
     def writes_between(self, value: Value, start: int, stop: int) -> list[Value]:
         """The writes to a value's memory strictly between two positions."""
@@ -87,18 +98,19 @@ class GraphView:
         target = written[0] if len(written) == 1 else None
         functional = effects.functional_name(name) if name and target else None
         if target and functional and target is node.args[0] and self._is_private(target):
-            value.example = example(target)
+            value.hold(example(target))
             if self._read(value, functional):
                 value.own_node, value.overwrites = None, self._current[target]
                 for handle in self.handles(value):
                     self._current[handle] = value
+            else:
+                value.hold(example(node))
         elif target and functional and target is node.args[0]:
             trial = replace(value)
             value.visible_write = trial.op if self._read(trial, functional) else None
         elif name and not written:
             self._read(value, name)
         if value.op is None:
-            value.example = example(node)
             value.inputs = [self._contents(n) for n in node.all_input_nodes]
         if value.op is not None or not effects.reads_only_metadata(node):
             self._link(value)
@@ -115,16 +127,15 @@ class GraphView:
         self.values.append(value)
         if value.is_tensor:
             self._aliases[value.memory].append(node)
-        for storage in {storage_id(example(n)) for n in written}:
+        for storage in {storage_id(example(n)) for n in written} if written else ():
             self._writes[storage].append(value.position)
 
     def _read(self, value: Value, name: str) -> bool:
         node = value.origin
-        inputs = [self._contents(n) for n in node.all_input_nodes]
-        if (
-            not is_readable(value.example)
-            or 0 in value.shape
-            or not all(map(self.is_trusted, [value, *inputs]))
+        if not spellings.is_known(name) or 0 in value.shape or not is_readable(value.example):
+            return False
+        if self._reshaped and not all(
+            map(self.is_trusted, [value, *map(self._contents, node.all_input_nodes)])
         ):
             return False
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._argument)
@@ -148,6 +159,8 @@ class GraphView:
     def _argument(self, node: fx.Node) -> Any:
         """A symbolic integer that tracing has since pinned is as good as a literal."""
         value = self._contents(node)
+        if value.is_tensor:
+            return value
         pinned = isinstance(value.example, torch.SymInt) and isinstance(symbolic(value.example), int)
         return symbolic(value.example) if pinned else value
 
