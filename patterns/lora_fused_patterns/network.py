@@ -28,6 +28,7 @@ class Labels:
     def __init__(self) -> None:
         self._sizes: list[Size] = []
         self._halves: dict[int, Axis] = {}
+        self._sets: dict[tuple[Axis, ...], frozenset[int]] = {}
 
     @property
     def splits(self) -> int:
@@ -42,15 +43,21 @@ class Labels:
     def flat(self, *axes: Iterable[int]) -> Axis:
         """The labels of some axes in order, with every split applied."""
         if not self._halves:
-            return tuple(itertools.chain(*axes))
+            return tuple(axes[0] if len(axes) == 1 else itertools.chain(*axes))
         flat: list[int] = []
         for axis in axes:
             for label in axis:
                 flat += self.flat(self._halves[label]) if label in self._halves else (label,)
         return tuple(flat)
 
+    def set_of(self, axes: tuple[Axis, ...]) -> frozenset[int]:
+        """As `flat`, in no order. Remembered until the next split, since rules ask again and again."""
+        if (known := self._sets.get(axes)) is None:
+            known = self._sets[axes] = frozenset(self.flat(*axes))
+        return known
+
     def size(self, axis: Iterable[int]) -> Size:
-        return math.prod(self._sizes[label] for label in axis)
+        return math.prod(map(self._sizes.__getitem__, axis))
 
     def regroup(self, axis: Axis, shape: Sequence[Size]) -> tuple[Axis, ...] | None:
         """Deal an axis out to a shape, as reshape does; None if the sizes do not nest."""
@@ -67,6 +74,7 @@ class Labels:
                     size = rest
                 elif (inner := quotient(self._sizes[label], size)) is not None:
                     self._halves[label] = self.new(size) + self.new(inner)
+                    self._sets.clear()
                     waiting[:0] = self._halves[label]
                 else:
                     return None
@@ -89,7 +97,7 @@ class Labels:
         return factor.value.identity, tuple(layout)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Factor:
     value: Value
     axes: tuple[Axis, ...]
@@ -136,11 +144,11 @@ class Network:
     blocked: list[Factor] = field(default_factory=list)  # matmuls that could not be opened
     find_selectors: bool = True
 
-    def carried(self, factor: Factor) -> set[int]:
-        return set(self.labels.flat(*factor.axes))
+    def carried(self, factor: Factor) -> frozenset[int]:
+        return self.labels.set_of(factor.axes)
 
-    def slot_labels(self) -> set[int]:
-        return set(self.labels.flat(*(selector.slots for selector in self.selectors)))
+    def slot_labels(self) -> frozenset[int]:
+        return self.labels.set_of(tuple([selector.slots for selector in self.selectors]))
 
     def is_open_to(self, factor: Factor) -> bool:
         """An in-place write cannot be both dropped and kept for another reader."""

@@ -131,8 +131,8 @@ class _Reader:
             matrices.insert(0, first)
         return self._finish(matrices)
 
-    def _set(self, *axes: Axis) -> set[int]:
-        return set(self.labels.flat(*axes))
+    def _set(self, *axes: Axis) -> frozenset[int]:
+        return self.labels.set_of(axes)
 
     def _beyond(self, factor: Factor, *axes: Axis) -> Axis:
         """The factor's labels, in its order, that are neither in `axes` nor slots."""
@@ -164,8 +164,10 @@ class _Reader:
 
     def _is_matrix(self, factor: Factor, outputs: Axis, is_last: bool) -> bool:
         net, carried = self.net, self.net.carried(factor)
+        if carried & self._set(self.frame.tokens):
+            return False
         wanted, inputs = self._set(outputs) - net.slot_labels(), set(self._beyond(factor, outputs))
-        if carried & self._set(self.frame.tokens) or not wanted <= carried:
+        if not wanted <= carried:
             return False
         # Only a rank can be 1, and then the matrix still has its outputs.
         if not inputs and not (is_last and wanted):
