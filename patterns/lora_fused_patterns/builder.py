@@ -100,11 +100,17 @@ class Builder:
             if order != sorted(order):
                 node = self.call("permute", self.reshape(node, [labels.size([a]) for a in have]), order)
             if len(want) > len(have):
-                node = self.reshape(node, [labels.size([a]) if a in have else 1 for a in want])
-                node = self.call(
-                    "expand", node, [-1 if a in have else self.size(labels.size([a])) for a in want]
-                )
+                node = self._broadcast(labels, node, set(have), axes)
         return self.reshape(node, [labels.size(axis) for axis in axes])
+
+    def _broadcast(self, labels: Labels, node: fx.Node, have: set[int], axes: Sequence[Axis]) -> fx.Node:
+        """An axis is taken apart only if the node has some of its labels, since that costs two reshapes."""
+        parts: list[Axis] = []
+        for axis in map(labels.flat, axes):
+            parts += [axis] if have.issuperset(axis) or have.isdisjoint(axis) else [(a,) for a in axis]
+        sizes = [(labels.size(part), have.issuperset(part)) for part in parts]
+        node = self.reshape(node, [size if is_there else 1 for size, is_there in sizes])
+        return self.call("expand", node, [-1 if is_there else self.size(size) for size, is_there in sizes])
 
     def laid_out_like(self, node: fx.Node, root: Value) -> fx.Node:
         """Later views may depend on the root's strides."""

@@ -67,7 +67,7 @@ class _Operands:
         if not term.gates:
             return None
         labels, builder = self.frame.labels, self.builder
-        dtype = torch.promote_types(term.dtype, torch.float32)
+        dtype = torch.float64 if term.dtype == torch.float64 else torch.float32
         carried = set(labels.flat(*(axis for gate in term.gates for axis in gate.axes)))
         wanted = [rows, term.rank]
         if carried & set(labels.flat(term.slots[0])):
