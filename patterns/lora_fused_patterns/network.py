@@ -50,7 +50,7 @@ class Labels:
                 flat += self.flat(self._halves[label]) if label in self._halves else (label,)
         return tuple(flat)
 
-    def set_of(self, axes: tuple[Axis, ...]) -> frozenset[int]:
+    def set_of(self, *axes: Axis) -> frozenset[int]:
         """As `flat`, in no order. Remembered until the next split, since rules ask again and again."""
         if (known := self._sets.get(axes)) is None:
             known = self._sets[axes] = frozenset(self.flat(*axes))
@@ -145,10 +145,10 @@ class Network:
     find_selectors: bool = True
 
     def carried(self, factor: Factor) -> frozenset[int]:
-        return self.labels.set_of(factor.axes)
+        return self.labels.set_of(*factor.axes)
 
     def slot_labels(self) -> frozenset[int]:
-        return self.labels.set_of(tuple([selector.slots for selector in self.selectors]))
+        return self.labels.set_of(*[selector.slots for selector in self.selectors])
 
     def is_open_to(self, factor: Factor) -> bool:
         """An in-place write cannot be both dropped and kept for another reader."""

@@ -66,7 +66,7 @@ def is_known(name: str) -> bool:
 
 
 def read(name: str, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Op | None:
-    if name not in _READERS or "out" in kwargs or not _takes(_READERS[name], 1 + len(args), tuple(kwargs)):
+    if not is_known(name) or "out" in kwargs or not _takes(_READERS[name], 1 + len(args), tuple(kwargs)):
         return None
     return _READERS[name](call, *args, **kwargs)
 

@@ -64,7 +64,7 @@ class GraphView:
 
     @cached_property
     def dataflow(self) -> nx.DiGraph:
-        """Only a region with a late input needs it."""
+        """Only a region with a late input needs it, and `obstacle` asks before the graph changes."""
         dataflow = nx.DiGraph()
         dataflow.add_nodes_from(self.graph.nodes)
         dataflow.add_edges_from(

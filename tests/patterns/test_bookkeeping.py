@@ -23,9 +23,9 @@ def traced(function, *inputs):
 def test_a_remembered_set_of_labels_follows_a_split():
     labels = Labels()
     axis = labels.new(6)
-    assert labels.set_of((axis,)) == set(axis)
+    assert labels.set_of(axis) == set(axis)
     outer, inner = labels.regroup(axis, (2, 3))
-    assert labels.set_of((axis,)) == {*outer, *inner}
+    assert labels.set_of(axis) == {*outer, *inner}
 
 
 @pytest.mark.parametrize("present", list(itertools.product((False, True), repeat=3)))

@@ -162,7 +162,7 @@ class RowReader:
 
     def _is_by_row(self, source: Factor, factor: Factor) -> bool:
         behind = self.net.trail(source)[-1]
-        return not self.net.carried(behind) & set(self.labels.flat(factor.axes[-1]))
+        return not self.net.carried(behind) & self.labels.set_of(factor.axes[-1])
 
     def _broadcast(self, source: Factor, factor: Factor) -> Rows:
         return Rearranged(self.read(source), source.axes[:-1], factor.axes[:-1])

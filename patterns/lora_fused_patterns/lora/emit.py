@@ -68,11 +68,11 @@ class _Operands:
             return None
         labels, builder = self.frame.labels, self.builder
         dtype = torch.float64 if term.dtype == torch.float64 else torch.float32
-        carried = set(labels.flat(*(axis for gate in term.gates for axis in gate.axes)))
+        carried = labels.set_of(*(axis for gate in term.gates for axis in gate.axes))
         wanted = [rows, term.rank]
-        if carried & set(labels.flat(term.slots[0])):
+        if carried & labels.set_of(term.slots[0]):
             wanted.insert(0, term.slots[0])
-        axes = [axis if carried & set(labels.flat(axis)) else () for axis in wanted]
+        axes = [axis if carried & labels.set_of(axis) else () for axis in wanted]
         factors = []
         for gate in term.gates:
             factor = self._gate_factor(gate, dtype, *axes)

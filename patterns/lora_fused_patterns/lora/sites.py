@@ -216,7 +216,7 @@ class SumReader:
         return None
 
     def _is_bias(self, factor: Factor) -> bool:
-        tokens = set(self.frame.labels.flat(self.frame.tokens))
+        tokens = self.frame.labels.set_of(self.frame.tokens)
         value = factor.value
         is_vector = not self.net.carried(factor) & tokens if tokens else value.origin.op == "placeholder"
         return is_vector and self.matrices == 2 and (bool(tokens) or len(value.shape) == 1)
@@ -236,7 +236,7 @@ class SumReader:
         if op.if_true is None or op.if_false is None:
             return None
         condition = self.net.strip(total.broadcast_input(op.mask), broadcasts=True)
-        if not self.net.carried(condition) <= set(self.frame.labels.flat(self.frame.tokens)):
+        if not self.net.carried(condition) <= self.frame.labels.set_of(self.frame.tokens):
             return None
         for changed, kept in ((op.if_true, op.if_false), (op.if_false, op.if_true)):
             *casts, side = self._private_trail(total.broadcast_input(changed))
@@ -314,7 +314,7 @@ class SumReader:
         if not terms:
             return None
         (term,) = terms
-        by_row = any(self.net.carried(gate) & set(labels.flat(some)) for gate in term.gates)
+        by_row = any(self.net.carried(gate) & labels.set_of(some) for gate in term.gates)
         whole = None if term.selector or term.masks or by_row else self.for_all_rows(term, rows, some, total)
         if whole is None:
             return None
@@ -337,7 +337,7 @@ class SumReader:
             return True
         labels = self.frame.labels
         rank, sizes = labels.size(term.rank), (labels.size(term.depth), labels.size(self.frame.features))
-        ranks = set(labels.flat(term.rank))
+        ranks = labels.set_of(term.rank)
         for gate in term.gates:
             carried = self.net.carried(gate)
             if gate.value.dtype.is_floating_point and carried & ranks and carried - ranks:

@@ -132,7 +132,7 @@ class _Reader:
         return self._finish(matrices)
 
     def _set(self, *axes: Axis) -> frozenset[int]:
-        return self.labels.set_of(axes)
+        return self.labels.set_of(*axes)
 
     def _beyond(self, factor: Factor, *axes: Axis) -> Axis:
         """The factor's labels, in its order, that are neither in `axes` nor slots."""

@@ -96,7 +96,7 @@ class Expansion:
         )
 
     def varies(self, factor: Factor) -> bool:
-        return bool(self.net.carried(factor) & set(self.labels.flat(self.states)))
+        return bool(self.net.carried(factor) & self.labels.set_of(self.states))
 
     def expand(self, factor: Factor, in_exponent: bool = False) -> Ratio:
         factor = (
@@ -209,7 +209,7 @@ class Expansion:
     def _state_axis(self, size: Size, others: Collection[Axis]) -> Axis | None:
         """The states' label, if an axis of this size beside these others can be it."""
         self.states = self.states or self.labels.new(size)
-        is_taken = set(self.labels.flat(*others)) & set(self.labels.flat(self.states))
+        is_taken = self.labels.set_of(*others) & self.labels.set_of(self.states)
         return self.states if self.labels.size(self.states) == size and not is_taken else None
 
     def _sum(self, size: Size, others: Collection[Axis], term: Callable[[Axis], Ratio]) -> Ratio | None:

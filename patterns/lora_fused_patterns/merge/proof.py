@@ -94,7 +94,7 @@ class Prover:
     def _features(self, terms: list[Monomial]) -> Axis:
         """The innermost axis along which the weights do not change."""
         weighed = [self.expansion.net.carried(each) for term in terms for each in self._unknowns(term, EXP)]
-        taken = set(self.expansion.labels.flat(self.expansion.segments)).union(*weighed)
+        taken = self.expansion.labels.set_of(self.expansion.segments).union(*weighed)
         rows = Found(self.expansion, self.root, (), [], 1, False).rows
         return tuple(label for label in rows if label not in taken)[-1:]
 
