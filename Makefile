@@ -17,7 +17,7 @@ test-slow: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 test-xla: .venv-xla/installed
-	$(ON_XLA) -m pytest -n 2 --dist worksteal tests/xla $(ARGS)
+	$(ON_XLA) -m pytest -n 2 --dist worksteal -m "" tests/xla $(ARGS)
 
 # Without the caching allocator each tensor has bounds of its own, but CUDA graphs cannot be captured.
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1

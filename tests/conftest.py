@@ -1,7 +1,6 @@
 import gc
 import os
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,14 +11,6 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already share the cores
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    slow = set(Path(__file__).with_name("slow.txt").read_text().splitlines())
-    for item in items:
-        if item.nodeid.removeprefix("tests/") in slow:
-            item.add_marker(pytest.mark.slow)
-
-
 def pytest_collection_finish():
     """Tracing makes many short-lived objects, and each full collection would walk all that was imported."""
     gc.freeze()
@@ -27,7 +18,10 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
+def fresh_compiler(monkeypatch):
+    from graph_runs import watched_lowering  # not before TRITON_INTERPRET is set
+
+    monkeypatch.setattr("lora_fused._backend.lower", watched_lowering())
     torch.compiler.reset()
     torch.manual_seed(0)
 

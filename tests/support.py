@@ -1,6 +1,5 @@
 """What the tests share. They run on the GPU when there is one."""
 
-import contextlib
 import copy
 import os
 import re
@@ -91,13 +90,6 @@ def compare(function, make_inputs, grad=False, tolerance=1e-4, options=QUICK, **
             assert_close(got, want, tolerance)
             assert got_strides == strides
     return report
-
-
-@contextlib.contextmanager
-def no_compile():
-    with lora_fused.capture() as report:
-        yield
-    assert not report.graphs
 
 
 def in_float64(model):

@@ -8,7 +8,7 @@ import torch_xla
 from torch.utils._pytree import tree_map_only
 from torch_xla.debug import metrics
 
-from support import no_compile
+from graph_runs import no_compile
 
 STRICT = {"strict": True}
 

@@ -179,6 +179,7 @@ print(int(out[0, 0]), report.counts["lora"], hits, torch.compiler.config.cache_k
 """
 
 
+@pytest.mark.slow
 def test_a_warm_cache_still_reports_and_an_upgrade_invalidates_it(tmp_path):
     edited = shutil.copytree(Path(lora_fused_kernels.__file__).parent, tmp_path / "site/lora_fused_kernels")
 

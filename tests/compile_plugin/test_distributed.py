@@ -131,6 +131,7 @@ def ranks():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
 def test_two_ranks(ranks):
     for check in CHECKS:
         assert ranks.stdout.count(f"{check.__name__} passed") == 2, ranks.stderr[-6000:]

@@ -10,6 +10,7 @@ from peft import LoraConfig
 from torch import nn
 
 import lora_fused
+from graph_runs import no_compile
 from peft_models import MIX, adapted, assert_same_logits, base_llama, prompt, twins, with_trained_overrides
 from support import (
     QUICK,
@@ -17,7 +18,6 @@ from support import (
     called,
     needs_gpu,
     needs_stock_mixes_compiled_once,
-    no_compile,
     randint,
 )
 

@@ -51,6 +51,7 @@ def test_adapter_settings(settings, routing):
 @routings
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @torch.no_grad()
+@pytest.mark.slow
 def test_float32_adapters_on_a_half_base_keep_eagers_precision(dtype, routing):
     model, batch = llama((4, 8, 3), dtype), prompt() | routing
     check(model, batch, tolerance=5e-2, options={"strict": True})
@@ -108,6 +109,7 @@ def test_an_overlapping_convolution_is_declined():
 @routings
 @pytest.mark.parametrize("as_tensor", [False, True], ids=["number", "tensor"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_a_changing_scale_stops_recompiling(as_tensor, routing):
     model, batch = llama((4, 8, 3)), prompt() | routing
     fast = torch.compile(model, backend="lora_fused", options={"strict": True})

@@ -52,6 +52,7 @@ def losses(trainer):
 
 
 @pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
+@pytest.mark.slow
 def test_training_saving_and_resuming(kind, tmp_path):
     needs_compiled_checkpoints()
     base = base_llama().to(DEVICE)

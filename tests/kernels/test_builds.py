@@ -118,6 +118,7 @@ def build_everything(name):
 
 
 @pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.slow
 def test_every_kernel_builds(name):
     pytest.importorskip("triton")
     search_path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])

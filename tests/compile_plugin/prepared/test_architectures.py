@@ -9,8 +9,9 @@ from peft import LoraConfig, inject_adapter_in_model
 from torch import nn
 
 import lora_fused
+from graph_runs import no_compile
 from peft_models import MIX, adapted, assert_same_logits, llama, prompt, twins
-from support import DEVICE, assert_close, no_compile, randint, randn
+from support import DEVICE, assert_close, randint, randn
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 

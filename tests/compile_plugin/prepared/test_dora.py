@@ -8,9 +8,10 @@ import transformers
 from peft import LoraConfig
 
 import lora_fused
+from graph_runs import no_compile
 from lora_fused._prepared import dora
 from peft_models import adapted, assert_same_logits, llama, prompt, twins
-from support import DEVICE, assert_close, called, no_compile
+from support import DEVICE, assert_close, called
 
 TARGETS = ["q_proj", "v_proj", "down_proj"]
 

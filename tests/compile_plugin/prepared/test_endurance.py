@@ -7,8 +7,9 @@ import pytest
 import torch
 from transformers import StaticCache
 
+from graph_runs import no_compile
 from peft_models import llama, saved_adapter, twins
-from support import assert_close, needs_gpu, no_compile, randint
+from support import assert_close, needs_gpu, randint
 
 STEPS, STEPS_FOR_EACH_SWAP, ROWS = 10_000, 50, 6
 SMALL_POOL_BLOCK = 2 * 2**20  # what the allocator takes at a time

@@ -8,8 +8,9 @@ import torch
 import transformers
 
 import lora_fused
+from graph_runs import no_compile, recordings
 from peft_models import MIX, adapted, llama, twins
-from support import DEVICE, QUICK, no_compile, randint
+from support import DEVICE, QUICK, randint
 
 # On a GPU, Inductor and its CUDA graphs are the point.
 SETTINGS = {"options": {"strict": True} if DEVICE == "cuda" else QUICK}
@@ -30,13 +31,6 @@ def assert_same_tokens(fast, plain, batch, repeats=1, **settings):
     assert torch.equal(got, plain.generate(**batch, **settings))
 
 
-def recordings():
-    if DEVICE != "cuda":
-        return 0
-    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
-    return next(copy.copy(torch._inductor.cudagraph_trees.get_manager(0, False).graph_counter))
-
-
 @pytest.mark.parametrize(
     "settings",
     [{}, {"num_beams": 2}, {"do_sample": True, "num_return_sequences": 2, "repeats": 2}],
@@ -44,14 +38,14 @@ def recordings():
 )
 def test_a_new_mix_compiles_and_records_nothing(settings):
     fast, plain = twins(llama((4, 8, 3)), fullgraph=True, **SETTINGS)
-    with lora_fused.capture() as report:
-        assert_same_tokens(fast, plain, padded(), adapter_names=MIX, **settings)
-    assert (len(report.graphs), report.counts["lora"]) == (2, 14)  # the prompt and a step
-    assert recordings() == (DEVICE == "cuda")
-    with no_compile():
-        for names in (MIX[::-1], sorted(MIX)):
-            assert_same_tokens(fast, plain, padded(), adapter_names=names, **settings)
-    assert recordings() == (DEVICE == "cuda")
+    with recordings() as recorded:
+        with lora_fused.capture() as report:
+            assert_same_tokens(fast, plain, padded(), adapter_names=MIX, **settings)
+        assert (len(report.graphs), report.counts["lora"]) == (2, 14)  # the prompt and a step
+        with no_compile():
+            for names in (MIX[::-1], sorted(MIX)):
+                assert_same_tokens(fast, plain, padded(), adapter_names=names, **settings)
+        assert recorded() == (1 if DEVICE == "cuda" else 2)  # on a GPU, the prompt is not recorded
 
 
 def test_varying_prompts_take_a_few_graphs_on_any_thread():

@@ -13,9 +13,10 @@ from peft.tuners.lora import LoraLayer
 from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotswap
 
 import lora_fused
+from graph_runs import no_compile
 from lora_fused._prepared.guards import guards_to_keep
 from peft_models import MIX, assert_same_logits, llama, prompt, saved_adapter, twins
-from support import DEVICE, QUICK, assert_close, fused_calls, needs_gpu, no_compile
+from support import DEVICE, QUICK, assert_close, fused_calls, needs_gpu
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 

@@ -15,8 +15,9 @@ from peft import PeftModel, get_peft_model_state_dict
 from peft.utils.hotswap import hotswap_adapter_from_state_dict
 
 import lora_fused
+from graph_runs import no_compile
 from peft_models import MIX, assert_same_logits, base_llama, llama, prompt, saved_adapter, twins
-from support import DEVICE, assert_close, no_compile
+from support import DEVICE, assert_close
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
