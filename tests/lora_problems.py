@@ -1,8 +1,10 @@
 """Random projections, and their float64 results by way of a gather."""
 
 import torch
+import torch.nn.functional as F
 
 from lora_fused_kernels.lora.problem import Projection
+from lora_fused_kernels.lora.table import Format, Table
 from support import DEVICE
 
 
@@ -53,6 +55,27 @@ def projection(
         adapter_dtype=adapter_dtype,
         out_dtype=dtype,
     )
+
+
+def by_address(p, ranks, narrow=None):
+    """A banked projection whose slots are cut to these ranks, the same through tables, and those tables.
+
+    A rank of 0 leaves its slot empty. Odd slots are stored in `narrow`.
+    """
+    wide, room = p.a[0].dtype, p.ranks[0]
+    tables = [Table(len(ranks), Format(room, wide, narrow or wide), p.x.device) for _ in p.a]
+    for table, a, b in zip(tables, p.a, p.b, strict=True):
+        for slot, rank in enumerate(ranks):
+            dtype, scale = table.format[1 + slot % 2], 2.0 ** (slot % 3)
+            own_a, own_b = (
+                each.to(dtype).clone() for each in (a[slot, :rank], b[slot, :, :rank].contiguous())
+            )
+            a[slot], b[slot] = F.pad(own_a, (0, 0, 0, room - rank)) * scale, F.pad(own_b, (0, room - rank))
+            if rank:
+                assert table.takes(own_a, own_b)
+                table.put(slot, own_a, own_b, scale)
+    tabled = p._replace(a=[], b=[], tables=[table.tensor for table in tables], table_sizes=[room, *p.widths])
+    return p, tabled._replace(table_wide=wide, table_narrow=narrow or wide), tables
 
 
 def expected(p, dtype=None):

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from lora_fused_kernels.lora.table import Format
+
 from .sizes import Size, shape_of
 from .torch_internals import storage_id
 
@@ -102,6 +104,19 @@ class Add:
     left: Value
     right: Value
     alpha: float = 1.0
+
+
+@dataclass(frozen=True)
+class AddAdapters:
+    """The op of that name, which a prepared layer calls."""
+
+    total: Value
+    x: Value
+    table: Value
+    slots: Value
+    weights: Value | None
+    dtype: torch.dtype
+    format: Format
 
 
 @dataclass(frozen=True)
@@ -220,6 +235,7 @@ Op = (
     | Cast
     | Dropout
     | Add
+    | AddAdapters
     | Where
     | Function
     | AlongAxis

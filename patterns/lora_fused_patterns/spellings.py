@@ -11,9 +11,11 @@ from typing import Any, Protocol
 import torch
 
 from lora_fused_kernels.library import INDEX_DTYPES
+from lora_fused_kernels.lora.table import Format
 
 from .canonical import (
     Add,
+    AddAdapters,
     Cast,
     Dropout,
     Equals,
@@ -317,3 +319,11 @@ def _arange(call: Call, *bounds: Any, dtype: Any = None, device: Any = None) -> 
 def _floor_divide(call: Call, input: Any, other: Any) -> Op | None:
     counts = is_tensor(input) and isinstance(input.op, Iota) and type(other) is int and other > 0
     return Iota(input.op.run * other) if counts else None
+
+
+@reads("lora_fused.add_adapters")
+def _add_adapters(
+    call: Call, total: Value, x: Value, table: Value, slots: Value, weights: Value | None, dtype: torch.dtype,
+    *format: Any,
+) -> Op | None:  # fmt: skip
+    return AddAdapters(total, x, table, slots, weights, dtype, Format(*format))

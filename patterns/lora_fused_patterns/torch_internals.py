@@ -146,12 +146,12 @@ def storage_id(value: object) -> int | None:
 
 
 def operator_name(target: Any) -> str | None:
-    """The name of a torch or Python operator; None for any other callable."""
+    """The name of a torch or Python operator, or the full name of one of ours; otherwise None."""
     if isinstance(target, torch._ops.OpOverload):
         target = target.overloadpacket
     if isinstance(target, torch._ops.OpOverloadPacket):
         namespace, name = target._qualified_op_name.split("::")
-        return name if namespace == "aten" else None
+        return {"aten": name, "lora_fused": f"lora_fused.{name}"}.get(namespace)
     if isinstance(target, torch._ops.HigherOrderOperator):
         return None
     owner = getattr(target, "__objclass__", target)
@@ -170,7 +170,7 @@ def declares_no_writes(target: Any) -> bool | None:
     """What a registered op's schema says; None if `target` has no schema."""
     if isinstance(target, torch._ops.OpOverload):
         return not target._schema.is_mutable
-    if isinstance(target, torch._ops.OpOverloadPacket) and operator_name(target) is None:
+    if isinstance(target, torch._ops.OpOverloadPacket) and not str(target).startswith("aten."):
         return not any(schema.is_mutable for schema in target._schemas.values())
     return None
 

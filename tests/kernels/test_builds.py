@@ -70,7 +70,7 @@ def build_everything(name):
     from lora_fused_kernels.gpu import hardware, routing
     from lora_fused_kernels.lora.gpu import gather_matmul
     from lora_fused_kernels.lora.gpu import projection as launches
-    from lora_problems import projection
+    from lora_problems import by_address, projection
 
     backend, architecture, warp, shared = TARGETS[name]
     driver = mock.Mock()
@@ -105,6 +105,7 @@ def build_everything(name):
         }
         p = projection(tokens=32, form="separate", ranks=(16, 8), extras=True, **sizes)
         launches.project(p)
+        launches.project(by_address(projection(tokens=32, ranks=(32, 32), **sizes), (8, 3), dtype)[1])
         if dtype == adapter_dtype:
             p = projection(tokens=4096, row_length=512, ranks=(16, 16), **sizes)
             launches.project(p._replace(weights=[]))

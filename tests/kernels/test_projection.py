@@ -6,7 +6,7 @@ import torch
 from lora_fused_kernels.lora import projection as op
 from lora_fused_kernels.lora.problem import Projection
 from lora_fused_kernels.routing import group_rows
-from lora_problems import expected, projection
+from lora_problems import by_address, expected, projection
 from support import DEVICE, assert_close, ints, needs_gpu, randn, rms_error
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
@@ -27,13 +27,14 @@ def decomposed(p):
 everywhere = pytest.mark.parametrize("run", [on_triton, through_the_op, decomposed])
 
 
-def check(run, slots=None, **settings):
+def check(run, slots=None, stored=None, **settings):
     p = projection(**settings)
     if slots is not None:
         p = p._replace(slots=ints(*slots).int(), order=ints(*slots).argsort().int())
     if run is on_triton and DEVICE == "cpu" and BF16 in (p.out_dtype, p.adapter_dtype):
         pytest.skip("the interpreter's bfloat16 is wrong")
-    outs = run(p)
+    p, given, _tables = by_address(p, *stored) if stored else (p, p, None)
+    outs = run(given)
     for got, eager, want in zip(outs, expected(p), expected(p, torch.float64), strict=True):
         assert (got.shape, got.dtype, got.is_contiguous()) == (want.shape, p.out_dtype, True)
         if got.numel():
@@ -76,6 +77,22 @@ def test_forms_and_dtypes(run, form, ranks, dtype, adapter_dtype):
 )
 def test_sizes_and_layouts(run, settings):
     check(run, dtype=F16, **settings)
+
+
+@pytest.mark.parametrize("run", [on_triton, through_the_op])
+@pytest.mark.parametrize(
+    ("dtype", "wide", "narrow"),
+    [(F32, F32, F32), (F16, F16, F16), (F16, F32, F16), (BF16, BF16, BF16), (BF16, F32, BF16)],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    "settings",
+    [{"extras": True}, {"tokens": 2100, "row_length": 300, "widths": (24,), "start": "addend"}],
+    ids=["few tokens", "many"],
+)
+def test_adapters_by_address_in_any_rank_and_dtype(run, settings, dtype, wide, narrow):
+    stored = (16, 8, 3, 1, 0, 20), narrow
+    check(run, stored=stored, ranks=(20,) * 6, dtype=dtype, adapter_dtype=wide, **settings)
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
@@ -155,6 +172,8 @@ def test_model_sized_launches_repeat_bit_for_bit(tokens, adapter_dtype):
     settings = {"depth": 4096, "widths": (4096, 1024, 1024), "dtype": BF16}
     settings["ranks"] = (32 if tokens == 1 else 16,) * 8
     check(on_triton, tokens=tokens, adapter_dtype=adapter_dtype, scale=4.0, **settings)
+    stored = (16, 16, 8, 8, 5, 3, 0, 12), BF16
+    check(on_triton, tokens=tokens, adapter_dtype=adapter_dtype, stored=stored, **settings)
     p = projection(tokens=tokens, adapter_dtype=adapter_dtype, **settings)
     # Fresh inputs in reused memory: a kernel that ran ahead of its producer would read the last ones.
     inputs = [p.x * 2, p.x * -1]

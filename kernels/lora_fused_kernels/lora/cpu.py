@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import table
 from .problem import Projection
 from .reference import for_each_token, gate_for_each_token
 
@@ -130,20 +131,33 @@ class _OneByOne:
         self._p, self._groups = p, groups
         self._inputs = groups.split(p.x, p.adapter_dtype)
 
+    def _adapters(self, sibling: int) -> list[tuple[int, tuple[Tensor, Tensor, float] | None]]:
+        """For each group, its place in the projection's lists, and its A, its B and a scale of its own."""
+        p, slots, first = self._p, self._groups.slots, self._p.entries(sibling).start
+        if p.tables:
+            return [(first, found) for found in table.read(p.tables[sibling], slots)]
+        if p.banked:
+            return [(first, (p.a[first][slot], p.b[first][slot], 1.0)) for slot in slots]
+        return [(first + slot, (p.a[first + slot], p.b[first + slot], 1.0)) for slot in slots]
+
     def add_into(self, out: Tensor, sibling: int) -> None:
-        p, groups, dtype, banked = self._p, self._groups, self._p.adapter_dtype, self._p.banked
-        first, unread = p.entries(sibling).start, p.x.new_empty((), dtype=dtype)
+        p, groups, dtype = self._p, self._groups, self._p.adapter_dtype
+        unread = p.x.new_empty((), dtype=dtype)
         gates: dict[int, tuple[Tensor, ...]] = {}
         deltas = []
-        for group, (slot, rows) in enumerate(zip(groups.slots, self._inputs, strict=True)):
-            entry = first if banked else first + slot
-            a, b = (p.a[entry][slot], p.b[entry][slot]) if banked else (p.a[entry], p.b[entry])
+        for group, (rows, (entry, found)) in enumerate(
+            zip(self._inputs, self._adapters(sibling), strict=True)
+        ):
+            if found is None:
+                deltas.append(unread.new_zeros(len(rows), out.shape[1]))
+                continue
+            a, b, scale = found
             low = F.linear(rows, _cast(a, dtype))
             if (gate := p.gates[entry]) is not None:
                 if entry not in gates:
                     gates[entry] = groups.split(_by_token(gate, p), gate.dtype)
-                _gate_in_place(low, gates[entry][group])
-            scale, b_bias = p.scales[entry], p.b_biases[entry]
+                _gate_in_place(low, gates[entry][group][:, : len(a)])
+            scale, b_bias = scale * p.scales[entry], p.b_biases[entry]
             start, start_scale = (unread, 0) if b_bias is None else (_cast(b_bias, dtype), scale)
             deltas.append(torch.addmm(start, low, _cast(b, dtype).t(), beta=start_scale, alpha=scale))
         groups.add_into(out, deltas)

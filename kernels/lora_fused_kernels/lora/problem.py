@@ -25,6 +25,9 @@ class Projection(NamedTuple):
     row uses the adapter that its slot numbers, or none for -1. The adapters may then be one bank for each
     sibling, with a leading slot axis. A gate is float32 [rows, rank], with rows of its own; a bank's gate may
     have the slot axis too. `dropouts`, if given, has each adapter's rate for its own view of `x`.
+
+    In place of `a` and `b`, each sibling may have one of `tables`, which `slots` index as they would a bank.
+    `table_sizes` is then the tables' largest rank and each sibling's width. No gradient passes through them.
     """
 
     x: Tensor
@@ -41,6 +44,10 @@ class Projection(NamedTuple):
     adapter_dtype: torch.dtype
     out_dtype: torch.dtype
     dropouts: Sequence[float] = ()
+    tables: Sequence[Tensor] = ()
+    table_sizes: Sequence[int] = ()
+    table_wide: torch.dtype | None = None
+    table_narrow: torch.dtype | None = None
 
     @property
     def siblings(self) -> int:
@@ -48,19 +55,30 @@ class Projection(NamedTuple):
 
     @property
     def per_sibling(self) -> int:
-        return len(self.a) // len(self.biases)
+        return len(self.scales) // len(self.biases)
 
     @property
     def banked(self) -> bool:
-        return self.a[0].dim() == 3
+        return not self.tables and self.a[0].dim() == 3
 
     @property
     def slot_count(self) -> int:
-        return self.a[0].shape[0] if self.banked else self.per_sibling
+        return (self.tables or self.a)[0].shape[0] if self.tables or self.banked else self.per_sibling
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return (self.table_sizes[0],) if self.tables else tuple(a.shape[-2] for a in self.a)
+
+    @property
+    def stored_dtypes(self) -> tuple[torch.dtype, torch.dtype]:
+        """Of A and of B. For tables, the two that their adapters may have."""
+        if self.table_wide and self.table_narrow:
+            return self.table_wide, self.table_narrow
+        return self.a[0].dtype, self.b[0].dtype
 
     @property
     def widths(self) -> tuple[int, ...]:
-        return tuple(b.shape[-2] for b in self.b[:: self.per_sibling])
+        return tuple(self.table_sizes[1:] or (b.shape[-2] for b in self.b[:: self.per_sibling]))
 
     def entries(self, sibling: int) -> range:
         """Where one sibling's adapters lie in `a`, `b` and their companions."""

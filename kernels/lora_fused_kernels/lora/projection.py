@@ -20,6 +20,7 @@ from ..library import (
     uses_triton,
     without_autocast,
 )
+from ..routing import group_rows, worth_grouping
 from ..xla.ops import define_in_jax
 from . import cpu, reference, training
 from .gather_matmul import gather_matmul
@@ -28,7 +29,8 @@ from .problem import MAX_FUSED_RANK, Projection
 _ARGUMENTS = (
     "Tensor x, Tensor[] weights, Tensor?[] biases, Tensor[] addends, Tensor[] a, Tensor[] b, "
     "float[] scales, Tensor?[] gates, Tensor?[] b_biases, Tensor? slots, Tensor? order, "
-    "ScalarType adapter_dtype, ScalarType out_dtype, float[] dropouts"
+    "ScalarType adapter_dtype, ScalarType out_dtype, float[] dropouts, "
+    "Tensor[] tables, SymInt[] table_sizes, ScalarType? table_wide, ScalarType? table_narrow"
 )
 
 
@@ -40,13 +42,15 @@ def implementation(p: Projection, needs_grad: bool) -> str:
         return SHARDED if sharding.has_rule(p) else DECOMPOSED
     if p.x.device.type == "xla":
         return DECOMPOSED if any(p.dropouts) else JAX  # torch_xla draws the masks
-    on_triton = uses_triton(p.x.device, p.x.dtype, p.a[0].dtype, p.b[0].dtype, p.adapter_dtype, p.out_dtype)
+    on_triton = uses_triton(p.x.device, p.x.dtype, *p.stored_dtypes, p.adapter_dtype, p.out_dtype)
+    if p.tables:
+        return TRITON if on_triton else GROUPED
     # A reentrant checkpoint's first pass needs no gradient, but must drop what its second does.
     if needs_grad or any(p.dropouts):
         return TRAINING if on_triton and training.suits(p) else DECOMPOSED
     if on_triton:
         at_once = p.per_sibling if p.slots is None else 1
-        return TRITON if all(a.shape[-2] * at_once <= MAX_FUSED_RANK for a in p.a) else DECOMPOSED
+        return TRITON if all(rank * at_once <= MAX_FUSED_RANK for rank in p.ranks) else DECOMPOSED
     return GROUPED if p.x.device.type == "cpu" and p.slots is not None else DECOMPOSED
 
 
@@ -117,6 +121,34 @@ def _project(*args: Any) -> list[Tensor]:
 
 
 project = define_composite(f"project({_ARGUMENTS}) -> Tensor[]", _project)
+
+
+def _add_adapters(
+    total: Tensor, x: Tensor, table: Tensor, slots: Tensor, weights: Tensor | None, dtype: torch.dtype,
+    rank: int, wide: torch.dtype, narrow: torch.dtype,
+) -> Tensor:  # fmt: skip
+    """`total` plus each row's adapter from a table, times the row's weight. No gradient passes through it.
+
+    `total` and `x` are [rows, tokens, features], and the adapters are multiplied in `dtype`.
+    """
+    rows, length, width = total.shape
+    slots = slots.int()
+    order = group_rows(slots) if worth_grouping(rows, length) else None
+    gate = None if weights is None else weights[:, None].expand(rows, rank)
+    p = Projection(
+        x.flatten(0, 1), [], [None], [total.flatten(0, 1)], [], [], [1.0], [gate], [None], slots, order,
+        dtype, total.dtype, [], [table], [rank, width], wide, narrow,
+    )  # fmt: skip
+    out: Tensor = project_kernel(*p)[0]
+    return out.view(total.shape)
+
+
+# A prepared layer calls it. The pass then joins it with its base and its siblings.
+add_adapters = define_composite(
+    "add_adapters(Tensor total, Tensor x, Tensor table, Tensor slots, Tensor? weights, ScalarType dtype, "
+    "int rank, ScalarType wide, ScalarType narrow) -> Tensor",
+    _add_adapters,
+)
 
 
 def _project_known_groups(*args: Any) -> list[Tensor]:

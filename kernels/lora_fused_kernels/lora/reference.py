@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import table
 from .problem import Projection
 
 
@@ -69,6 +70,20 @@ def project(p: Projection, gather_matmul: Callable[[Tensor, Tensor], Tensor]) ->
             terms.append(delta if mine is None else torch.where(mine, delta, 0))
         outs.append(_total(p, terms))
     return outs
+
+
+def add_adapters(
+    total: Tensor, x: Tensor, rows: Tensor, slots: Tensor, weights: Tensor | None, dtype: torch.dtype,
+    *_: object,
+) -> Tensor:  # fmt: skip
+    """Row by row, as PEFT computes each. It reads the table on the host."""
+    out = total.clone()
+    for row, (slot, found) in enumerate(zip(slots.tolist(), table.read(rows, slots.tolist()), strict=True)):
+        if found and slot >= 0:
+            a, b, scale = found
+            delta = F.linear(F.linear(x[row].to(dtype), a.to(dtype)), b.to(dtype)) * scale
+            out[row] = total[row] + (delta if weights is None else delta * weights[row])
+    return out
 
 
 def project_known_groups(p: Projection, places: Tensor, group_rows: Sequence[int]) -> list[Tensor]:

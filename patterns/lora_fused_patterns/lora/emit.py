@@ -153,8 +153,8 @@ def _project(
         weights,
         biases,
         addends,
-        [o.matrix(term, 0, term.rank, term.depth) for o, _, term in entries],
-        [o.matrix(term, 1, o.frame.features, term.rank) for o, _, term in entries],
+        [o.matrix(term, 0, term.rank, term.depth) for o, _, term in entries if not term.table],
+        [o.matrix(term, 1, o.frame.features, term.rank) for o, _, term in entries if not term.table],
         [float(term.scale) for _, _, term in entries],
         [o.gate(term, launch.gate_rows()) for o, launch, term in entries],
         [o.bias(term, term.dtype) for o, _, term in entries],
@@ -162,19 +162,33 @@ def _project(
     if first.rows is not None and operands[0].device.type == "cpu":
         slots, order, *groups = lead.emit_known_groups(builder)
         op, implementation = projection.project_known_groups, DECOMPOSED
-        arguments += (slots, order, first.dtype, out_dtype, [], *groups)
+        arguments += (slots, order, first.dtype, out_dtype, [], [], [], None, None, *groups)
     else:
         arguments += (
             *lead.emit_routing(builder),
             first.dtype,
             out_dtype,
             [float(term.dropout) for _, _, term in entries],
+            *_tables([(o, term) for o, _, term in entries]),
         )
         needs_grad = any(launch.frame.root.example.requires_grad for launch in launches)
         problem = Projection(*fx.node.map_arg(arguments, example))
         op, implementation = projection.project, projection.implementation(problem, needs_grad)
     outs = builder.call(op, *arguments)
     return [builder.call(operator.getitem, outs, i) for i in range(len(launches))], implementation
+
+
+def _tables(entries: Sequence[tuple[_Operands, Term]]) -> tuple[Any, ...]:
+    """The projection's arguments that describe its tables."""
+    if (table := entries[0][1].table) is None:
+        return [], [], None, None
+    widths = [o.builder.size(o.frame.labels.size(o.frame.features)) for o, _ in entries]
+    return (
+        [term.matrices[0].value.node for _, term in entries],
+        [table.rank, *widths],
+        table.wide,
+        table.narrow,
+    )
 
 
 def _describe(site: Site, siblings: int) -> str:

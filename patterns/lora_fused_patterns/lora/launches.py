@@ -43,7 +43,7 @@ class Launch:
 
     def operands_key(self, term: Term) -> Hashable:
         dtypes = tuple(matrix.value.dtype for matrix in term.matrices)
-        return term.x_key(self.frame), term.dtype, dtypes, _is_routed(term)
+        return term.x_key(self.frame), term.dtype, dtypes, term.table, _is_routed(term)
 
     def takes(self, term: Term) -> bool:
         first, terms = self.terms[0], [*self.terms, term]

@@ -7,7 +7,7 @@ from lora_fused_kernels.library import FLOAT_DTYPES
 from lora_fused_kernels.lora.problem import MAX_SIBLINGS
 
 from .. import reasons
-from ..canonical import Add, Cast, Product, Scatter, Value, Where, is_view, widens
+from ..canonical import Add, AddAdapters, Cast, Product, Scatter, Value, Where, is_view, widens
 from ..devices import why_no_kernel
 from ..reasons import Reason
 from ..region import Region, obstacle, unreadable_input
@@ -49,7 +49,9 @@ def _could_be_root(value: Value) -> bool:
         return False
     if isinstance(op, Cast):
         return not widens(op.source.dtype, value.dtype)
-    return isinstance(op, Add | Scatter | Where) or (isinstance(op, Product) and value.contracts)
+    return isinstance(op, Add | AddAdapters | Scatter | Where) or (
+        isinstance(op, Product) and value.contracts
+    )
 
 
 def _checked(view: GraphView, site: Site, misses: dict[Value, Reason]) -> Site | None:
@@ -79,7 +81,7 @@ def _unsupported(site: Site) -> Reason | None:
     if reason := why_no_kernel(site.region(), root.dtype, *(term.dtype for term in site.terms)):
         return reason
     for term in site.terms:
-        count = labels.size(term.selector.slots) if term.selector else 1
+        count = labels.size(term.selector.slots) if term.selector and not term.table else 1
         if isinstance(count, int) and count > _MOST_SLOTS:
             return reasons.too_many("its table has {} entries", count, "a bank of adapters", _MOST_SLOTS)
     return None

@@ -6,10 +6,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
 from lora_fused_kernels.lora.problem import MAX_FUSED_RANK
-from lora_fused_kernels.routing import WRAP
+from lora_fused_kernels.routing import MINUS_ONE, WRAP
 
 from ..canonical import (
     Add,
+    AddAdapters,
     Cast,
     Equals,
     Gather,
@@ -22,7 +23,7 @@ from ..canonical import (
     is_view,
     widens,
 )
-from ..network import Axis, Factor, Mask, Network
+from ..network import Axis, Factor, Mask, Network, Selector
 from ..reasons import Reason
 from ..region import Region
 from ..torch_internals import is_readable
@@ -225,12 +226,41 @@ class SumReader:
         op = total.value.op
         if isinstance(op, Where):
             return self._where_step(total, op)
+        if isinstance(op, AddAdapters):
+            return self._table_step(total, op) if self.matrices == 2 else None
         if isinstance(op, Scatter):
             return self._rows_step(total, op) if self.matrices == 2 else None
         if split := self._split(total):
             self.terms += split[1]
             return split[0]
         return None
+
+    def _table_step(self, total: Factor, op: AddAdapters) -> Factor | None:
+        labels, (rows, length, features) = self.frame.labels, total.axes
+        if labels.flat(features) != labels.flat(self.frame.features):
+            return None
+        depth, slots = labels.new(op.x.shape[2]), labels.new(op.table.shape[0])
+        table = total.input(op.table, (slots, labels.new(op.table.shape[1])))
+        term = Term(
+            x=self.net.strip(total.input(op.x, (rows, length, depth)), (op.dtype,)),
+            depth=depth,
+            matrices=[table, table],
+            rank=labels.new(op.format.rank),
+            slots=[slots, slots],
+            selector=Selector(total.input(op.slots, (rows,)), slots, MINUS_ONE),
+            masks=[],
+            gates=[total.input(op.weights, (rows,))] if op.weights else [],
+            negated_gates=[],
+            scale=1.0,
+            bias=None,
+            dtype=op.dtype,
+            opened=[],
+            last_matmul=total.value,
+            dropout=0.0,
+            table=op.format,
+        )
+        self.terms.append(term)
+        return total.input(op.total, total.axes)
 
     def _where_step(self, total: Factor, op: Where) -> Factor | None:
         if op.if_true is None or op.if_false is None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from lora_fused_kernels.library import FLOAT_DTYPES
+from lora_fused_kernels.lora.table import Format
 
 from .. import reasons
 from ..canonical import Add, AlongAxis, Dropout, Function, Gather, Product, Value, Where
@@ -82,6 +83,7 @@ class Term:
     rows: tuple[int, ...] | None = None  # it applies only to these rows of the leading axis `row_axis`
     row_axis: Axis = ()
     some_rows: Axis = ()  # the axis of those rows, if x holds no others
+    table: Format | None = None  # both matrices are then one table of addresses
 
     def inputs(self) -> list[Factor]:
         inputs = [self.x, *self.matrices, *self.gates, *(mask.condition for mask in self.masks)]

@@ -8,9 +8,10 @@ from torch import Tensor
 from ...gpu.hardware import table
 
 
-def strides_of(tensors: Sequence[Tensor], axes: int = 3) -> tuple[Any, ...]:
+def strides_of(tensors: Sequence[Tensor], axes: int = 3) -> tuple[Any, ...] | None:
     """For each of the last `axes` axes, every tensor's stride; 0 where a tensor lacks the axis."""
-    return tuple(map(table, zip(*((0,) * (axes - t.dim()) + t.stride() for t in tensors), strict=True)))
+    strides = zip(*((0,) * (axes - t.dim()) + t.stride() for t in tensors), strict=True)
+    return tuple(map(table, strides)) or None
 
 
 def filled(tensors: Sequence[Tensor | None], dense: bool = False) -> tuple[Tensor, ...] | None:

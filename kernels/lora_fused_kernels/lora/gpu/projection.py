@@ -19,11 +19,13 @@ def project(p: Projection) -> list[Tensor]:
     if p.x.shape[0] == 0:
         return p.new_outputs()
     card = hardware(p.x.device)
-    tensors = (p.x, *p.weights, *p.biases, *p.addends, *p.a, *p.b, *p.gates, *p.b_biases, p.slots, p.order)
+    adapters = (*p.a, *p.b, *p.tables, *p.gates, *p.b_biases)
+    tensors = (p.x, *p.weights, *p.biases, *p.addends, *adapters, p.slots, p.order)
     counts = len(p.weights), len(p.biases), len(p.a)
     kind = (
         kinds_of(tensors),
         counts,
+        (*p.table_sizes, p.table_wide, p.table_narrow),
         p.x.device,
         p.adapter_dtype,
         p.out_dtype,
@@ -75,8 +77,7 @@ class _Adapters:
 
     def __init__(self, p: Projection, plan: Plan, card: Hardware) -> None:
         (tokens, depth), tiles, gates = p.x.shape, plan.adapters, filled(p.gates)
-        ranks = tuple(a.shape[-2] for a in p.a)
-        stack, block_r = p.per_sibling if p.slots is None else 1, block_for(max(ranks))
+        stack, block_r = p.per_sibling if p.slots is None else 1, block_for(max(p.ranks))
         units = ceil_div(tokens, tiles.tokens) * p.siblings
         workers = max(1, plan.programs // units)
         row_length = 1 if p.slots is None else tokens // p.slots.shape[0]
@@ -86,8 +87,10 @@ class _Adapters:
         self._uses_order = tokens > tiles.tokens
         shared = {
             "K": depth,
-            "RANKS": table(ranks),
+            "RANKS": table(p.ranks),
             "A_STRIDES": strides_of(p.a),
+            "WIDE": p.table_wide and TRITON_DTYPES[p.table_wide],
+            "NARROW": p.table_narrow and TRITON_DTYPES[p.table_narrow],
             "SIBLINGS": p.siblings,
             "STACK": stack,
             "SPLITS": plan.splits,
@@ -121,12 +124,13 @@ class _Adapters:
     def __call__(self, p: Projection, addends: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
         parts = p.x.new_empty(self._parts, dtype=torch.float32) if self._parts else None
         slots = None if p.slots is None else p.slots.contiguous()
-        inputs = (p.x, tuple(p.a), parts, slots, p.order if self._uses_order else None, *self._numbers)
+        order = p.order if self._uses_order else None
+        inputs = (p.x, tuple(p.tables or p.a), parts, slots, order, *self._numbers)
         if self._parts:
             self._shrink(*inputs)
         self._delta(
             *inputs,
-            tuple(p.b),
+            tuple(p.b) or None,
             tuple(p.scales),
             filled(p.gates),
             self._gate_row_length,

@@ -74,8 +74,8 @@ def plan_projection(p: Projection, card: Hardware) -> Plan:
         deep = groups == 1 or block_t == 16
         tiles, splits = (Tiles(block_t, 256, 256, 4, 3), 8) if deep else (Tiles(block_t, 256, 128, 4, 4), 4)
 
-    block_r = block_for(max(a.shape[-2] for a in p.a))
-    itemsize = max(p.adapter_dtype.itemsize, p.x.itemsize, p.a[0].itemsize, p.b[0].itemsize)
+    block_r = block_for(max(p.ranks))
+    itemsize = max(dtype.itemsize for dtype in (p.adapter_dtype, p.x.dtype, *p.stored_dtypes))
     ranks_at_once = block_r * (p.per_sibling if p.slots is None else 1)
     width = min(tiles.width, block_for(max(p.widths)), max(16, block_for(4096 // ranks_at_once)))
     tiles = tiles._replace(width=width, depth=min(tiles.depth, block_for(depth)))
