@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from lora_fused_patterns import torch_internals
+from ._compat import dynamo
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -46,7 +46,7 @@ def _prepare(
 def _unwrapped(model: nn.Module) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model: expected a torch.nn.Module, got {type(model).__name__}")
-    return torch_internals.wrapped_module(model)
+    return dynamo.wrapped_module(model)
 
 
 def _models() -> ModuleType:

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import fx
 
-from lora_fused_patterns import torch_internals
 from lora_fused_patterns.driver import Outcome, rewrite
-from lora_fused_patterns.torch_internals import Compiled
 
+from ._compat import cuda_graphs
+from ._compat.dynamo import Compiled
 from ._diagnosis import Diagnosis
 from ._inspection.recording import Recording
 from ._lowering import lower
@@ -52,7 +52,7 @@ class _Backend:
         """Called by `torch.compiler.reset()`."""
         self._mixes = MixWatch()
         if self._used_cuda_graphs:
-            torch_internals.reset_cuda_graphs()
+            cuda_graphs.reset_cuda_graphs()
 
 
 backend = _Backend()

@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import fx, nn
 
-from lora_fused_patterns import torch_internals
 from lora_fused_patterns.driver import Outcome
 from lora_fused_patterns.rule import Declined, module_path, source_line
 
 from . import _recompiles
+from ._compat import dynamo
 
 CURE = "In place of torch.compile(model), write `model = lora_fused.compile(model)`."
 _SHRINK = re.compile(r"(^|\.)lora_A\.")
@@ -25,9 +25,7 @@ def running_model() -> nn.Module | None:
     frame, found = inspect.currentframe(), None
     while frame is not None:
         owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames[:1] else None
-        if isinstance(owner, nn.Module) and hasattr(
-            model := torch_internals.wrapped_module(owner), "peft_config"
-        ):
+        if isinstance(owner, nn.Module) and hasattr(model := dynamo.wrapped_module(owner), "peft_config"):
             found = model
         frame = frame.f_back
     return found
@@ -38,7 +36,7 @@ def _causes(model: Any) -> Iterator[tuple[str, str]]:
     modules = list(model.modules())
     layers = [module for module in modules if hasattr(module, "lora_A") and hasattr(module, "merged")]
     checkpoints = model.training and any(vars(m).get("gradient_checkpointing") is True for m in modules)
-    if checkpoints and not torch_internals.traces_into_checkpoints():
+    if checkpoints and not dynamo.traces_into_checkpoints():
         yield "Dynamo does not trace into transformers' checkpointed layers.", CURE
     if any(any(layer.use_dora.values()) for layer in layers):
         yield "PEFT's DoRA breaks the graph in every layer.", CURE

@@ -16,6 +16,8 @@ from lora_fused_kernels.lora.problem import Projection
 from lora_fused_patterns import torch_internals
 from lora_fused_patterns.torch_internals import example
 
+from ._compat import inductor
+
 _log = logging.getLogger("lora_fused")
 
 
@@ -49,7 +51,7 @@ def _triton_calls(nodes: Iterable[fx.Node]) -> set[tuple[Any, torch.device]]:
 @contextlib.contextmanager
 def building_kernels(nodes: Iterable[fx.Node]) -> Iterator[None]:
     calls = _triton_calls(nodes)
-    if not calls or (threads := torch_internals.inductor_setting("compile_threads") or 1) == 1:
+    if not calls or (threads := inductor.inductor_setting("compile_threads") or 1) == 1:
         yield
         return
     from lora_fused_kernels.lora.gpu import projection as gpu

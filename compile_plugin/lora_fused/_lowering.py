@@ -17,11 +17,11 @@ from lora_fused_kernels import library, routing
 from lora_fused_kernels.lora import projection, training
 from lora_fused_kernels.lora.gather_matmul import gather_matmul
 from lora_fused_kernels.xla import setup
-from lora_fused_patterns import torch_internals
 from lora_fused_patterns.graphs import is_our_op, parts_of
-from lora_fused_patterns.torch_internals import Compiled
 
 from . import _openxla
+from ._compat import dynamo, inductor
+from ._compat.dynamo import Compiled
 from ._kernel_builds import building_kernels
 from ._options import Options
 
@@ -44,11 +44,11 @@ def _skip_the_dispatcher() -> None:
         (training.shrink, training.expand, training.fused_backward),
     )
     for op in (projection.project_kernel, gather_matmul, *routes, *trains):
-        torch_internals.call_attribute_of(op, "directly", lambda device: library.uses_triton(device))
+        inductor.call_attribute_of(op, "directly", lambda device: library.uses_triton(device))
 
 
 def _suited_to_our_ops(settings: dict[str, Any]) -> dict[str, Any]:
-    if not settings.get("cpp_wrapper", torch_internals.inductor_setting("cpp_wrapper")):
+    if not settings.get("cpp_wrapper", inductor.inductor_setting("cpp_wrapper")):
         return settings
     warnings.warn(
         "lora_fused turned cpp_wrapper off for a rewritten graph: it crashes on ops that return lists.",
@@ -64,12 +64,12 @@ def lower(graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Com
     if compiler == "openxla":
         setup.require(with_jax=bool(ours))
     # A graph without our ops shares Inductor's own cache entries.
-    tag = torch_internals.cache_tag(source_hash()) if ours else contextlib.nullcontext()
+    tag = dynamo.cache_tag(source_hash()) if ours else contextlib.nullcontext()
     with tag, building_kernels(ours):
         if compiler == "inductor":
             _skip_the_dispatcher()
             settings = _suited_to_our_ops(options.inductor) if ours else options.inductor
-            return torch_internals.run_inductor(graph, inputs, settings)
+            return inductor.run_inductor(graph, inputs, settings)
         if compiler == "openxla":
             return _openxla.lower(graph, inputs)
-        return torch_internals.run_backend(compiler, graph, inputs)
+        return dynamo.run_backend(compiler, graph, inputs)

@@ -5,13 +5,15 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from lora_fused_patterns import torch_internals
 from lora_fused_patterns.sizes import shape_of
-from lora_fused_patterns.torch_internals import Compiled, example, storage_id, symbolic
+from lora_fused_patterns.torch_internals import example, storage_id, symbolic
+
+from ._compat import xla
+from ._compat.dynamo import Compiled
 
 
 def lower(graph: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
-    return torch_internals.run_openxla(graph, inputs, _compile_part)
+    return xla.run_openxla(graph, inputs, _compile_part)
 
 
 def _compile_part(part: fx.GraphModule, openxla: Callable[[], Compiled]) -> Compiled:
@@ -56,7 +58,7 @@ def _apart(args: Sequence[Any]) -> list[Any]:
     """Inputs that share memory in the first call, as fresh clones do, would be read as one ever after."""
     tensors = [each for each in args if isinstance(each, Tensor) and each.device.type == "xla"]
     seen, own = set(), []
-    memory_of = dict(zip(map(id, tensors), torch_internals.xla_memory_of(tensors), strict=True))
+    memory_of = dict(zip(map(id, tensors), xla.xla_memory_of(tensors), strict=True))
     for each in args:
         memory = memory_of.get(id(each))
         own.append(each.cpu().to(each.device) if memory in seen else each)

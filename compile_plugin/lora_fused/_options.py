@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from lora_fused_patterns import torch_internals
 from lora_fused_patterns.driver import FAMILIES
+
+from ._compat import inductor
 
 LOWERINGS = ("inductor", "openxla", "aot_eager")
 _OWN_KEYS = ("lower", "mode", "disable", "strict", "verify")
@@ -27,7 +28,7 @@ def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Option
     mode = given.pop("mode", mode) or "default"
     lower, disable, strict = given.pop("lower", None), given.pop("disable", ()), given.pop("strict", False)
 
-    modes = torch_internals.inductor_modes()
+    modes = inductor.inductor_modes()
     _check_choice("mode", mode, modes)
     if lower is not None:
         _check_choice("option 'lower'", lower, LOWERINGS)
@@ -41,7 +42,7 @@ def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Option
 
 
 def _inductor_options(given: Mapping[str, Any]) -> dict[str, Any]:
-    types = torch_internals.inductor_option_types() if given else {}
+    types = inductor.inductor_option_types() if given else {}
     options = {}
     for key, value in given.items():
         name = str(key).replace("-", "_")

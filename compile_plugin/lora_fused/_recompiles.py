@@ -5,8 +5,9 @@ import contextvars
 import warnings
 from collections.abc import Hashable, Iterator
 
-from lora_fused_patterns import torch_internals
 from lora_fused_patterns.driver import Outcome
+
+from ._compat import dynamo
 
 _expected = contextvars.ContextVar("expected", default=False)
 
@@ -33,10 +34,7 @@ class MixWatch:
     def see(self, outcome: Outcome) -> None:
         if self._has_warned or _expected.get() or not outcome.fixed_routing:
             return
-        if (
-            self._mixes.setdefault(torch_internals.traced_frame(), outcome.fixed_routing)
-            != outcome.fixed_routing
-        ):
+        if self._mixes.setdefault(dynamo.traced_frame(), outcome.fixed_routing) != outcome.fixed_routing:
             self._has_warned = True
             warnings.warn(
                 "lora_fused: PEFT bakes adapter_names into the graph, so each new mix compiles again, until "

@@ -37,7 +37,7 @@ def test_the_ops_compile_whole_on_this_older_torch():
 
 AFTER_THREADS_END = """
 import os, sys, threading, time
-from lora_fused_patterns.torch_internals import _cuda_graph_trees, share_cuda_graphs_with_this_thread
+from lora_fused._compat.cuda_graphs import _cuda_graph_trees, share_cuda_graphs_with_this_thread
 
 spare = []  # so that a lost reference shows as a count, not as a crash
 

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import torch
 
-from lora_fused_patterns import torch_internals
-
+from .._compat import dynamo
 from . import data, listing
 from .report import Report
 
@@ -72,7 +71,7 @@ def current() -> Dump | None:
 
 def to_torch_trace(report: Report) -> None:
     """For a report of one graph. torch itself logs that graph as it was before."""
-    torch_internals.log_artifact("lora_fused_summary", "string", str(report))
-    torch_internals.log_artifact("lora_fused_report", "json", data.render(report))
+    dynamo.log_artifact("lora_fused_summary", "string", str(report))
+    dynamo.log_artifact("lora_fused_report", "json", data.render(report))
     after = listing.of_graph(report.graphs[0])[1]
-    torch_internals.log_artifact("lora_fused_graph_after", "string", "\n".join(after))
+    dynamo.log_artifact("lora_fused_graph_after", "string", "\n".join(after))

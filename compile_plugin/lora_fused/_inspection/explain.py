@@ -5,10 +5,9 @@ from typing import Any
 
 from torch import fx, nn
 
-from lora_fused_patterns import torch_internals
-from lora_fused_patterns.torch_internals import Compiled
-
 from .._backend import rewrite_and_lower
+from .._compat import dynamo
+from .._compat.dynamo import Compiled
 from .._options import parse_options
 from .report import Report, capture
 
@@ -32,9 +31,9 @@ def trace_into(
     def backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
         return rewrite_and_lower(graph, options, lambda: graph.forward)[0]
 
-    model = torch_internals.uncompiled(model)
+    model = dynamo.uncompiled(model)
     owner = getattr(model, "__self__", model)
     report._tally.meet([owner] if isinstance(owner, nn.Module) else [])
     # A prepared model turns its mix into a tensor first, and starts the trace itself.
     is_prepared = hasattr(type(owner), "_plain_class")
-    torch_internals.trace_apart(model, backend, args, kwargs, from_the_top=not is_prepared)
+    dynamo.trace_apart(model, backend, args, kwargs, from_the_top=not is_prepared)

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from lora_fused_patterns import torch_internals
 from lora_fused_patterns.excerpts import Excerpt
 from lora_fused_patterns.rule import Rewrite
+
+from .._compat import dynamo
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Graph:
 def snapshot(module: fx.GraphModule) -> fx.GraphModule:
     """A copy that later edits leave alone, and that does not hold the inputs."""
     twin = fx.GraphModule(module, copy.deepcopy(module.graph))
-    torch_internals.forget_real_inputs(twin.graph)
+    dynamo.forget_real_inputs(twin.graph)
     for name, child in twin.named_children():
         if isinstance(child, fx.GraphModule):
             setattr(twin, name, snapshot(child))

@@ -7,8 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from lora_fused_patterns.torch_internals import DynamoNews
-
+from .._compat.dynamo import DynamoNews
 from .._diagnosis import CURE
 
 _ADVICE = {

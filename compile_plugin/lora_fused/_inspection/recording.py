@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import fx
 
-from lora_fused_patterns import torch_internals
 from lora_fused_patterns.driver import Outcome
 from lora_fused_patterns.rule import Declined, dotted
-from lora_fused_patterns.torch_internals import Compiled
 
+from .._compat import dynamo
+from .._compat.dynamo import Compiled
 from .._diagnosis import running_model
 from . import dump
 from .graphs import Graph, snapshot
@@ -30,19 +30,17 @@ class Recording:
 
     def __init__(self, graph: fx.GraphModule, verify: bool) -> None:
         self._module, self._verify, self._reports = graph, verify, listening_reports()
-        self.is_wanted = bool(self._reports or verify or torch_internals.is_tracing_for_tlparse())
+        self.is_wanted = bool(self._reports or verify or dynamo.is_tracing_for_tlparse())
         self._before = snapshot(graph) if self.is_wanted else None
         self._graph: Graph | None = None
 
     def rewritten(self, outcome: Outcome) -> None:
         if self._before is not None:
             inputs = self._module.graph.find_nodes(op="placeholder")
-            paths = {node.name: dotted(torch_internals.source_of(node)) for node in inputs}
+            paths = {node.name: dotted(dynamo.source_of(node)) for node in inputs}
             self._graph = Graph(self._before, snapshot(self._module), outcome.excerpts, paths)
             model = running_model()
-            self._models = (
-                [model] if model is not None else torch_internals.traced_modules(self._module.graph)
-            )
+            self._models = [model] if model is not None else dynamo.traced_modules(self._module.graph)
 
     def lowered(self, compiled: Compiled, outcome: Outcome, unseen: Sequence[Declined]) -> Compiled:
         """Only now is it told: lowering may make Dynamo start again, and the graph is then never used."""
@@ -59,7 +57,7 @@ class Recording:
             report._log.catch_up()
             if count := report._tally.see(self._models, outcome.rewrites, list(graph._input_paths.values())):
                 watchers.append(_while_listening(report, count))
-        if torch_internals.is_tracing_for_tlparse():
+        if dynamo.is_tracing_for_tlparse():
             dump.to_torch_trace(Report(outcome.rewrites, [*outcome.declined, *unseen], [graph]))
         if dumping := dump.current():
             dumping.write()

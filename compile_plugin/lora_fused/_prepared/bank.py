@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from lora_fused_patterns.torch_internals import is_sole_user, mark_static, marked_like, versions_of
+from .._compat.dynamo import mark_static, marked_like
+from .._compat.eager import is_sole_user, versions_of
 
 _SLOT_ALIGNMENT = 8  # elements; compilers assume that a parameter starts on 16 bytes
 

@@ -11,7 +11,7 @@ from transformers import Cache, DynamicCache, EncoderDecoderCache, StaticCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer
 from transformers.cache_utils import StaticSlidingWindowLayer as StaticWindowLayer
 
-from lora_fused_patterns import torch_internals
+from .._compat import dynamo, eager
 
 _TENSORS = ("keys", "values", "cumulative_length")
 _ATTENTION_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticWindowLayer)
@@ -49,7 +49,7 @@ def pin(layers: list[Any]) -> None:
     """transformers marks them itself only when it allocates them outside a compiled call."""
     for layer in (layer for layer in layers if layer.is_initialized):
         for name in _TENSORS:
-            torch_internals.mark_static_address(getattr(layer, name))
+            dynamo.mark_static_address(getattr(layer, name))
 
 
 def with_own_memory(outputs: Any, given: Mapping[str, Any]) -> Any:
@@ -58,10 +58,10 @@ def with_own_memory(outputs: Any, given: Mapping[str, Any]) -> Any:
     def copy(leaf: Any) -> Any:
         if isinstance(leaf, Cache) and not any(leaf is value for value in given.values()):
             for layer in filter(None, layers_in([leaf])):
-                vars(layer).update(torch_internals.map_leaves(copy, vars(layer)))
+                vars(layer).update(eager.map_leaves(copy, vars(layer)))
         return leaf.clone() if isinstance(leaf, Tensor) else leaf
 
-    return torch_internals.map_leaves(copy, outputs)
+    return eager.map_leaves(copy, outputs)
 
 
 class _KeptLayer(StaticLayer):

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora_fused_patterns import torch_internals
 from lora_fused_patterns.rule import Declined
 
 from .. import _recompiles
+from .._compat import eager, frames, peft
 from .._inspection.recording import listening_reports
-from . import caches, peft_internals, planner
+from . import caches, planner
 from .inventory import Inventory
 from .mix import Mix, batch_size, columns, names_in, read_mix, repeated, sequence_inputs
 from .routing import Routing
@@ -43,7 +43,7 @@ class Dispatcher:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.chain = peft_internals.down_to_core(model)
+        self.chain = peft.down_to_core(model)
         self.core: Any = self.chain[-1]
         self.inventory = Inventory(model)
         self.runner: Runner | None = None
@@ -119,7 +119,7 @@ class Dispatcher:
                 stack.enter_context(self._routed(call, 1))
             if backbone is not self.core and "forward" not in vars(backbone):
 
-                @torch_internals.never_a_graph
+                @frames.never_a_graph
                 def forward(*args: Any, **kwargs: Any) -> Any:
                     if torch.compiler.is_dynamo_compiling() or call.is_inside:
                         return type(backbone).forward(backbone, *args, **kwargs)
@@ -150,23 +150,21 @@ class Dispatcher:
         with self._routed(call, _repeats(call, batch_size(args, kwargs)), gradients_last) as routing:
             routing.sequences = sequence_inputs(args, kwargs)
             first_node, was_inside, call.is_inside = (
-                torch_internals.next_autograd_node(),
+                eager.next_autograd_node(),
                 call.is_inside,
                 True,
             )
             try:
                 if tracer:
-                    outputs = torch_internals.call_traced(
-                        tracer, plain_forward(module), (module, *args), kwargs
-                    )
+                    outputs = frames.call_traced(tracer, plain_forward(module), (module, *args), kwargs)
                 elif self.runner is None or call.eager:
                     outputs = plain_forward(module)(module, *args, **kwargs)
                 else:
                     outputs = self._compiled_forward(self.runner, call, module, args, kwargs)
             finally:
                 call.is_inside = was_inside
-        if torch_internals.next_autograd_node() != first_node and not call.generates:
-            results = torch_internals.leaves(outputs)
+        if eager.next_autograd_node() != first_node and not call.generates:
+            results = eager.leaves(outputs)
             self.inventory.board.attach(routing, results, first_node)
             self.inventory.norms.expect_a_step_after(results)
         return outputs

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.utils.weak import WeakIdRef
 
 from lora_fused_kernels.library import without_autocast
-from lora_fused_patterns.torch_internals import mark_static, stamp_of, versions_of
 
-from . import peft_internals
+from .._compat import peft
+from .._compat.dynamo import mark_static
+from .._compat.eager import stamp_of, versions_of
 from .state import bookkeeping
 
 NO_NORM = -1.0  # for a slot without DoRA
@@ -66,16 +67,16 @@ class Norms:
     def relist(self, banked: Sequence[Any], slot_of: Mapping[str, int]) -> None:
         layers = [layer for layer in banked if layer._lora_fused.norms is not None]
         self._watch_bases()
-        self._base_holders = [peft_internals.base_parameters(layer) for layer in layers]
+        self._base_holders = [peft.base_parameters(layer) for layer in layers]
         self._note_bases()
         earlier, self._adapters = self._adapters, {}
         for name, slot in slot_of.items() if layers else ():
-            if own := [layer for layer in layers if peft_internals.is_dora(layer, name)]:
+            if own := [layer for layer in layers if peft.is_dora(layer, name)]:
                 self._adapters[name] = adapter = _listed(own, name, slot)
                 if name in earlier and earlier[name].setting == adapter.setting:
                     adapter.versions, adapter.may_change = earlier[name].versions, earlier[name].may_change
         for layer in layers:
-            taken = {own.slot for name, own in self._adapters.items() if peft_internals.is_dora(layer, name)}
+            taken = {own.slot for name, own in self._adapters.items() if peft.is_dora(layer, name)}
             table = layer._lora_fused.norms
             table[[slot for slot in range(len(table)) if slot not in taken]] = NO_NORM
 
@@ -120,7 +121,7 @@ def _with_versions(weights: Iterable[Tensor | None]) -> list[Tensor]:
 
 
 def _listed(layers: list[Any], name: str, slot: int) -> _Adapter:
-    own = [weight for layer in layers for weight in peft_internals.lora_parts(layer, name)[:2]]
+    own = [weight for layer in layers for weight in peft.lora_parts(layer, name)[:2]]
     weights = [*own, *(layer.get_base_layer().weight for layer in layers)]
     tables = tuple((WeakIdRef(layer._lora_fused.norms), layer.scaling[name]) for layer in layers)
     setting = slot, tables, tuple(map(stamp_of, weights)), tuple(map(id, weights))
@@ -130,6 +131,6 @@ def _listed(layers: list[Any], name: str, slot: int) -> _Adapter:
 @bookkeeping()
 def _compute(adapter: _Adapter, name: str) -> None:
     for layer in adapter.layers:
-        a, b, *_ = peft_internals.lora_parts(layer, name)
-        norms = row_norms(peft_internals.base_matrix(layer), a, b, layer.scaling[name])
+        a, b, *_ = peft.lora_parts(layer, name)
+        norms = row_norms(peft.base_matrix(layer), a, b, layer.scaling[name])
         layer._lora_fused.norms[adapter.slot] = norms

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from lora_fused_kernels.embedding.lookup import MAX_TABLES
-from lora_fused_patterns.torch_internals import has_forward_hooks, owns_memory
 
-from . import peft_internals
+from .._compat import peft
+from .._compat.eager import has_forward_hooks, owns_memory
 from .forwards import scaled_like
 from .subclassing import has_own_forward
 
@@ -16,22 +16,22 @@ from .subclassing import has_own_forward
 def why_unrouted(layer: Any) -> str | None:
     if has_own_forward(layer):
         return "its forward has been replaced"
-    if peft_internals.has_saved_copies(layer):
+    if peft.has_saved_copies(layer):
         return _why_not_copies(layer.original_module, list(layer.modules_to_save.values()))
-    if peft_internals.has_trained_tokens(layer):
+    if peft.has_trained_tokens(layer):
         return _why_not_tokens(layer)
-    if peft_internals.is_plain_embedding(layer):
+    if peft.is_plain_embedding(layer):
         base = layer.get_base_layer()
         if type(base).forward is not nn.Embedding.forward and not hasattr(base, "embed_scale"):
             return f"a {type(base).__name__} may take something other than tokens"
         return _why_not_lookup(base) or _why_not_lora(layer)
-    if peft_internals.is_plain_linear(layer):
+    if peft.is_plain_linear(layer):
         return _why_not_linears(layer) or _why_not_lora(layer)
     return f"a {type(layer).__name__} layer has no bank"
 
 
 def why_too_many(layer: Any, count: int) -> str | None:
-    if peft_internals.has_saved_copies(layer) and count >= MAX_TABLES:
+    if peft.has_saved_copies(layer) and count >= MAX_TABLES:
         return f"saved modules are routed among at most {MAX_TABLES - 1} reserved adapters"
     return None
 
@@ -56,8 +56,8 @@ def _why_not_linears(layer: Any) -> str | None:
 
 
 def _why_not_lora(layer: Any) -> str | None:
-    for name in peft_internals.lora_names(layer):
-        a, b, _, magnitudes = peft_internals.lora_parts(layer, name)
+    for name in peft.lora_names(layer):
+        a, b, _, magnitudes = peft.lora_parts(layer, name)
         if name in layer.lora_variant and magnitudes is None:
             return f"adapter {name!r} is a {type(layer.lora_variant[name]).__name__}, not plain LoRA"
         is_beside = magnitudes is None or (_is_whole(magnitudes) and magnitudes.device == a.device)
@@ -150,10 +150,10 @@ def _why_not_tokens(wrapper: Any) -> str | None:
         return reason
     if has_forward_hooks(wrapper.token_adapter):
         return "its token adapter has hooks"
-    if getattr(original, "bias", None) is not None and not peft_internals.tokens_keep_the_bias(wrapper):
+    if getattr(original, "bias", None) is not None and not peft.tokens_keep_the_bias(wrapper):
         return "this release of PEFT drops the bias of a head with trainable tokens"
-    for name, rows in peft_internals.token_rows(wrapper).items():
-        tokens = peft_internals.tokens_of(wrapper, name)
+    for name, rows in peft.token_rows(wrapper).items():
+        tokens = peft.tokens_of(wrapper, name)
         if len(set(tokens)) != len(tokens) or not all(0 <= token < len(original.weight) for token in tokens):
             return f"the trainable tokens of adapter {name!r} repeat or are out of range"
         if not _is_whole(rows) or rows.device != original.weight.device:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lora_fused_kernels.embedding.heads import routed_linear
 
-from . import peft_internals
+from .._compat import peft
 from .routing import Operands, Routing, SavedLinears, SavedWeights, TokenRows
 
 
@@ -96,7 +96,7 @@ def embedding_lora(layer: Any, x: Tensor, base: Tensor, operands: Operands, rout
         return base
     tokens, total = _by_row(x, routing), base
     tokens = tokens.masked_fill(tokens < 0, operands.a.shape[2])  # an error, where indexing would wrap
-    padding, embed_scale = layer.get_base_layer().padding_idx, peft_internals.embed_scale(layer)
+    padding, embed_scale = layer.get_base_layer().padding_idx, peft.embed_scale(layer)
     for column, on_any_device in enumerate(routing.slots):
         slots = on_any_device.to(x.device)
         low = operands.a[slots[:, None], :, tokens] * _scale(operands, routing, column, slots)

@@ -11,8 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from lora_fused_patterns.torch_internals import guarded_constants, guarded_tensor
-
+from .._compat.dynamo import guarded_constants, guarded_tensor
 from .routing import Operands
 
 _DESCRIPTION = "._lora_fused.operands.description"

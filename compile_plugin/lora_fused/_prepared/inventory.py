@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora_fused_patterns.torch_internals import owns_memory, stamp_of
-
-from . import layers, peft_internals
+from .._compat import peft
+from .._compat.eager import owns_memory, stamp_of
+from . import layers
 from .bank import Bank
 from .dora import Norms
 from .eligibility import why_too_many, why_unrouted
@@ -87,7 +87,7 @@ class Inventory:
 
     def reserve(self, count: int | None, rank: int | None) -> None:
         """Room for so many adapters of such a rank. None keeps the room, or takes what is loaded."""
-        found = [m for _, m in peft_internals.outer_modules(self._model) if peft_internals.is_lora(m)]
+        found = [m for _, m in peft.outer_modules(self._model) if peft.is_lora(m)]
         loaded, widest = _needs([layer for layer in found if why_unrouted(layer) is None])
         if count is not None and count < len(loaded):
             raise ValueError(f"max_adapters: expected at least the {len(loaded)} loaded, got {count}")
@@ -116,17 +116,17 @@ class Inventory:
 
     @bookkeeping()
     def refresh(self, quietly: bool = False) -> None:
-        modules = dict(peft_internals.outer_modules(self._model))
+        modules = dict(peft.outer_modules(self._model))
         configs = [vars(m)["peft_config"] for m in modules.values() if "peft_config" in vars(m)]
-        paths = {module: path for path, module in modules.items() if peft_internals.is_adapted(module)}
+        paths = {module: path for path, module in modules.items() if peft.is_adapted(module)}
         known = set(self.layers.values())
         self._dismiss(known - paths.keys())
         self.layers = {path: layer for layer, path in paths.items()}
         for layer in paths:
             layers.adopt(layer, self.board)
-        self.wrappers = {path: m for path, m in self.layers.items() if peft_internals.is_wrapper(m)}
+        self.wrappers = {path: m for path, m in self.layers.items() if peft.is_wrapper(m)}
         reasons = {layer: why_unrouted(layer) for layer in paths}
-        self.banked = [layer for layer in paths if peft_internals.is_lora(layer) and not reasons[layer]]
+        self.banked = [layer for layer in paths if peft.is_lora(layer) and not reasons[layer]]
         growth = self._assign_slots()
         reasons = {layer: reason or why_too_many(layer, self.count) for layer, reason in reasons.items()}
         routed = [layer for layer, reason in reasons.items() if reason is None]
@@ -139,7 +139,7 @@ class Inventory:
         tied = self._tied(list(modules.values()))
         for layer in self.banked:
             layers.fill_banks(layer, self.slot_of, self.count, self.rank, tied)
-        growth += self._fill_overrides([layer for layer in routed if peft_internals.is_wrapper(layer)], tied)
+        growth += self._fill_overrides([layer for layer in routed if peft.is_wrapper(layer)], tied)
         self._read_switches(paths)
         self._list_adapters()
         self.norms.relist(self.banked, self.slot_of)
@@ -170,7 +170,7 @@ class Inventory:
 
     def _fill_overrides(self, wrappers: list[Any], tied: set[int]) -> list[str]:
         """Returns what had to grow."""
-        trained = {w: peft_internals.token_rows(w) for w in wrappers if peft_internals.has_trained_tokens(w)}
+        trained = {w: peft.token_rows(w) for w in wrappers if peft.has_trained_tokens(w)}
         most = max((len(rows) for own in trained.values() for rows in own.values()), default=0)
         growth = [f"{most} trainable tokens"] * (most > self.tokens)
         self.tokens = max(self.tokens, most)
@@ -193,8 +193,8 @@ class Inventory:
 
     def _tied(self, modules: list[nn.Module]) -> set[int]:
         """The ids of parameters that share their memory, and so cannot move into a bank."""
-        owners = (module for module in modules if not peft_internals.borrows_tokens(module))
-        parameters = [p for m in owners for p in m.parameters(recurse=peft_internals.is_adapted(m))]
+        owners = (module for module in modules if not peft.borrows_tokens(module))
+        parameters = [p for m in owners for p in m.parameters(recurse=peft.is_adapted(m))]
         memory = [p.untyped_storage() if owns_memory(p) else None for p in parameters]
         users = Counter(map(id, memory))
         return {id(p) for p, own in zip(parameters, memory, strict=True) if users[id(own)] > 1}
@@ -205,10 +205,10 @@ class Inventory:
             if layer.disable_adapters and layer.merged:
                 layer.unmerge()  # as PEFT's forward would
         self.disabled = all(layer.disable_adapters for layer in self.banked)
-        applied = {layer: peft_internals.applied_adapters(layer) for layer in self.banked}
+        applied = {layer: peft.applied_adapters(layer) for layer in self.banked}
         self.active = list(dict.fromkeys(name for names in applied.values() for name in names))
         for layer, names in applied.items():
-            expected = [name for name in self.active if name in peft_internals.lora_names(layer)]
+            expected = [name for name in self.active if name in peft.lora_names(layer)]
             if sorted(names) != sorted(expected) or layer.disable_adapters != self.disabled:
                 self.unrouted[paths[layer]] = "its adapters are switched or merged unlike the other layers'"
                 layer._lora_fused.usual = layer._lora_fused.operands = None
@@ -217,19 +217,19 @@ class Inventory:
 
         self.mix_refusal = None
         for layer, path in paths.items():
-            if peft_internals.is_lora(layer) and layer.merged:
+            if peft.is_lora(layer) and layer.merged:
                 self.mix_refusal = "adapters are merged into the base weights; call unmerge_adapter() first"
-            elif not peft_internals.takes_adapter_names(layer):
+            elif not peft.takes_adapter_names(layer):
                 self.mix_refusal = f"PEFT cannot mix adapters in {path}: {self.unrouted[path]}"
 
     def _list_adapters(self) -> None:
         found: dict[str, Adapter] = defaultdict(Adapter)
         for layer in self.layers.values():
-            for name in peft_internals.adapters_of(layer):
+            for name in peft.adapters_of(layer):
                 adapter = found[name]
-                adapter.holders += peft_internals.holders(layer, name)
+                adapter.holders += peft.holders(layer, name)
                 adapter.on_xla |= any(isinstance(b, StackedBank) for b in layer._lora_fused.banks.values())
-                if peft_internals.is_plain_linear(layer) and name in layer.lora_A:
+                if peft.is_plain_linear(layer) and name in layer.lora_A:
                     adapter.dropouts += [layer.lora_dropout[name]] * hasattr(layer.lora_dropout[name], "p")
         self.adapters = dict(sorted(found.items()))
         self.note_addresses(self.adapters)
@@ -247,6 +247,6 @@ class Inventory:
 
 def _needs(banked: list[Any]) -> tuple[dict[str, None], int]:
     """The adapters' names and their largest rank."""
-    names = ((layer, name) for layer in banked for name in peft_internals.lora_names(layer))
-    ranks = [(name, len(peft_internals.lora_parts(layer, name)[0])) for layer, name in names]
+    names = ((layer, name) for layer in banked for name in peft.lora_names(layer))
+    ranks = [(name, len(peft.lora_parts(layer, name)[0])) for layer, name in names]
     return dict.fromkeys(name for name, _ in ranks), max((rank for _, rank in ranks), default=0)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import forwards, peft_internals
+from .._compat import peft
+from . import forwards
 from .dora import norms_table
 from .guards import described, guard_description
 from .mix import columns, is_weighted, only, repeated
@@ -19,16 +20,14 @@ def _mixed_by_peft(
     layer: Any, for_peft: ForPeft, routing: Routing, x: Tensor, args: Any, kwargs: Any
 ) -> Tensor:
     mix = repeated(for_peft.mix, forwards.entries_in_a_row(x, len(for_peft.mix), routing))
-    if peft_internals.is_wrapper(layer):
-        mix = only(mix, peft_internals.adapters_of(layer))  # the others use the original
+    if peft.is_wrapper(layer):
+        mix = only(mix, peft.adapters_of(layer))  # the others use the original
     parts = columns(mix)
     if len(parts) == 1 and not is_weighted(mix):
-        return peft_internals.mixed_forward(layer, parts[0][0], x, args, kwargs)
-    total = base = peft_internals.mixed_forward(
-        layer, [peft_internals.NO_ADAPTER] * len(mix), x, args, kwargs
-    )
+        return peft.mixed_forward(layer, parts[0][0], x, args, kwargs)
+    total = base = peft.mixed_forward(layer, [peft.NO_ADAPTER] * len(mix), x, args, kwargs)
     for names, weights in parts:
-        delta = peft_internals.mixed_forward(layer, names, x, args, kwargs) - base
+        delta = peft.mixed_forward(layer, names, x, args, kwargs) - base
         total = total + delta * torch.tensor(weights, device=x.device).view(-1, *[1] * (base.dim() - 1))
     return total.to(base.dtype)
 
@@ -59,7 +58,7 @@ class _Layer(Mixin):
             return self._plain_class.forward(self, *args, **kwargs)
         if operands is not None:
             return self._routed(operands, routing, *args, **kwargs)
-        if peft_internals.is_lora(self):
+        if peft.is_lora(self):
             kwargs = {**routing.layer_kwargs, **kwargs}
         if (for_peft := routing.for_peft) is None:
             return self._plain_class.forward(self, *args, **kwargs)
@@ -122,7 +121,7 @@ class _Lora(_Holder):
     def __setattr__(self: Any, name: str, value: Any) -> None:
         if name == "scaling":
             value = _Watched(value, self._lora_fused.board)
-        if name == "scaling" or name in peft_internals.SWITCHES:
+        if name == "scaling" or name in peft.SWITCHES:
             self._lora_fused.board.changed()
         self._plain_class.__setattr__(self, name, value)
 
@@ -165,11 +164,11 @@ class _Override(_Holder):
 
 
 def _mixin_for(layer: Any) -> type:
-    if peft_internals.is_plain_linear(layer):
+    if peft.is_plain_linear(layer):
         return _LinearLora
-    if peft_internals.is_plain_embedding(layer):
+    if peft.is_plain_embedding(layer):
         return _EmbeddingLora
-    return _Override if peft_internals.is_wrapper(layer) else _Layer
+    return _Override if peft.is_wrapper(layer) else _Layer
 
 
 def adopt(layer: Any, board: Switchboard) -> None:
@@ -177,7 +176,7 @@ def adopt(layer: Any, board: Switchboard) -> None:
         dismiss(layer)
     if state_of(layer) is None:
         extend(layer, LayerState(board), _mixin_for(layer))
-    for attributes, key in peft_internals.written_dicts(layer):
+    for attributes, key in peft.written_dicts(layer):
         if getattr(attributes[key], "board", None) is not board:
             attributes[key] = _Watched(attributes[key], board)
 
@@ -185,7 +184,7 @@ def adopt(layer: Any, board: Switchboard) -> None:
 def dismiss(layer: Any) -> None:
     if (state := state_of(layer)) is not None:
         state.release()
-        for attributes, key in peft_internals.written_dicts(layer):
+        for attributes, key in peft.written_dicts(layer):
             attributes[key] = dict(attributes[key])
         restore(layer)
 
@@ -199,9 +198,7 @@ def fill_banks(layer: Any, slot_of: Mapping[str, int], count: int, rank: int, ti
         "bias": (count, outputs),
         "magnitudes": (count, outputs),
     }
-    parts = {
-        slot_of[name]: peft_internals.lora_parts(layer, name) for name in peft_internals.lora_names(layer)
-    }
+    parts = {slot_of[name]: peft.lora_parts(layer, name) for name in peft.lora_names(layer)}
     held = [own[0] for own in parts.values()] + [bank.tensor for bank in state.banks.values()]
     device = next((each.device for each in held if each is not None), torch.device("cpu"))
     for i, (role, shape) in enumerate(shapes.items()):
@@ -213,7 +210,7 @@ def fill_banks(layer: Any, slot_of: Mapping[str, int], count: int, rank: int, ti
         state.release()
         return
     values = [0.0] * count
-    for name in peft_internals.lora_names(layer):
+    for name in peft.lora_names(layer):
         # Hot-swapping fills a tensor in place, which nothing would notice; a number it must assign.
         values[slot_of[name]] = scale = float(layer.scaling[name])
         dict.__setitem__(layer.scaling, name, scale)

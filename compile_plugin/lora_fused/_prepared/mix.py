@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .peft_internals import NO_ADAPTER
+from .._compat.peft import NO_ADAPTER
 
 Row = tuple[tuple[str, float], ...]
 Mix = list[Row]

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from lora_fused_patterns import torch_internals
-
-from . import caches, peft_internals
+from .._compat import dynamo, frames, peft
+from . import caches
 from .calls import Dispatcher
 from .runner import Runner
 from .subclassing import Mixin, extend, has_own_forward, restore, state_of
@@ -29,7 +28,7 @@ def prepare(
 def _prepare(model: nn.Module, count: int | None, rank: int | None, runner: Runner | None) -> None:
     dispatcher = state_of(model) or Dispatcher(model)
     if state_of(model) is None:
-        for _, module in peft_internals.outer_modules(model):
+        for _, module in peft.outer_modules(model):
             unprepare(module)
     with dispatcher.lock:
         dispatcher.inventory.reserve(count, rank)
@@ -45,13 +44,13 @@ def _prepare(model: nn.Module, count: int | None, rank: int | None, runner: Runn
 
 
 def _has_lora(model: nn.Module) -> bool:
-    return any(peft_internals.is_lora(module) for _, module in peft_internals.outer_modules(model))
+    return any(peft.is_lora(module) for _, module in peft.outer_modules(model))
 
 
 def _check(model: nn.Module) -> None:
     if not _has_lora(model):
         raise ValueError(f"model: expected LoRA layers from PEFT, and this {type(model).__name__} has none")
-    for module in peft_internals.down_to_core(model):
+    for module in peft.down_to_core(model):
         if has_own_forward(module):
             raise ValueError(
                 f"model: the forward of its {type(module).__name__} has been replaced or compiled, which "
@@ -70,17 +69,17 @@ def unprepare(model: nn.Module) -> None:
 def _entry(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
     def enter(tracer: Any, self: Any, args: Any, kwargs: Any) -> Any:
         if (dispatcher := state_of(self)) is None:  # accelerate's wrapper of this method outlives `unprepare`
-            return torch_internals.call_traced(tracer, plain, (self, *args), kwargs)
+            return frames.call_traced(tracer, plain, (self, *args), kwargs)
         return dispatcher.enter(tracer, self, name, args, kwargs)
 
-    @torch_internals.never_a_graph
+    @frames.never_a_graph
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
             # We are inside a function that someone else traces. Without a mix, PEFT's own code will do.
             if kwargs.get("adapter_names") is None:
                 return plain(self, *args, **kwargs)
-            torch_internals.break_graph("adapter_names becomes a tensor outside the graph")
-        return torch_internals.call_untraced(enter, self, args, kwargs)
+            dynamo.break_graph("adapter_names becomes a tensor outside the graph")
+        return frames.call_untraced(enter, self, args, kwargs)
 
     return method
 
@@ -100,7 +99,7 @@ def _loader(plain: Callable[..., Any], name: str) -> Callable[..., Any]:
         dispatcher, adapter = self._lora_fused, kwargs.get("adapter_name", args[1] if args[1:] else "default")
         # Outside inference mode, or the new parameters could never become views of a bank.
         with dispatcher.lock, torch.inference_mode(False):
-            with peft_internals.undone_on_failure(dispatcher.model, adapter):
+            with peft.undone_on_failure(dispatcher.model, adapter):
                 result = plain(self, *args, **kwargs)
             dispatcher.inventory.refresh()
         return result

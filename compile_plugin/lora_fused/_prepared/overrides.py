@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lora_fused_patterns.torch_internals import has_forward_hooks, mark_static, stamp_of
-
-from . import peft_internals
+from .._compat import peft
+from .._compat.dynamo import mark_static
+from .._compat.eager import has_forward_hooks, stamp_of
 from .bank import Bank
 from .routing import SavedLinears, SavedWeights, TokenRows
 from .state import LayerState, bookkeeping
@@ -25,7 +25,7 @@ class Use(NamedTuple):
 
 
 def _aliases(module: Any) -> list[Tensor]:
-    return [mark_static(parameter.detach()) for parameter in peft_internals.own_parameters(module)]
+    return [mark_static(parameter.detach()) for parameter in peft.own_parameters(module)]
 
 
 def _saved(copies: list[list[Tensor]], entries: Tensor | None) -> SavedWeights:
@@ -69,7 +69,7 @@ class SavedCopies:
     def _used(self, use: Use) -> list[str | None]:
         if use.is_mixed:
             return [None, *(name for name in use.names if name in self._modules)]
-        return [peft_internals.applied_copy(self._wrapper)]
+        return [peft.applied_copy(self._wrapper)]
 
     def was_rebound(self, use: Use) -> bool:
         """Or was given a hook, which we would skip."""
@@ -80,7 +80,7 @@ class SavedCopies:
             parameter is None or alias is None or stamp_of(parameter) != stamp_of(alias)
             for name in used
             for parameter, alias in itertools.zip_longest(
-                peft_internals.own_parameters(self._modules[name]), self._held[name]
+                peft.own_parameters(self._modules[name]), self._held[name]
             )
         )
 
@@ -88,9 +88,7 @@ class SavedCopies:
         """None if the call's slots do not tell what PEFT would use."""
         names, trained = self._used(use), {}
         for name in names if use.needs_grad else ():
-            pairs = list(
-                zip(peft_internals.own_parameters(self._modules[name]), self._held[name], strict=True)
-            )
+            pairs = list(zip(peft.own_parameters(self._modules[name]), self._held[name], strict=True))
             if any(parameter.requires_grad for parameter, _ in pairs):
                 trained[name] = [
                     parameter if parameter.requires_grad else alias for parameter, alias in pairs
@@ -133,7 +131,7 @@ class TrainedTokens:
     ) -> None:
         self._wrapper, self._slot_of = wrapper, slot_of
         state: LayerState = wrapper._lora_fused
-        self._rows = peft_internals.token_rows(wrapper)
+        self._rows = peft.token_rows(wrapper)
         self._bank: Bank = state.banks["rows"]
         (count, room), width = shape, wrapper.original_module.weight.shape[1]
         self._bank.fill(
@@ -143,9 +141,7 @@ class TrainedTokens:
         self._frozen = None
         if (rows := self._bank.tensor) is None:
             return
-        own = {
-            slot_of[name]: peft_internals.tokens_of(wrapper, name) for name in self._rows if name in slot_of
-        }
+        own = {slot_of[name]: peft.tokens_of(wrapper, name) for name in self._rows if name in slot_of}
         listed = [own.get(slot, []) for slot in range(count + 1)]
         tokens = [each + [-1] * (room - len(each)) for each in listed]
         columns = [(each + sorted(set(range(room)) - set(each)))[:room] for each in listed]
@@ -162,7 +158,7 @@ class TrainedTokens:
     def operands(self, use: Use, trains_banks: bool) -> TokenRows | None:
         """None if the call's slots do not tell what PEFT would use."""
         routed = [name for name in use.names if name in self._rows]
-        applied = peft_internals.applied_tokens(self._wrapper, routed if use.is_mixed else None)
+        applied = peft.applied_tokens(self._wrapper, routed if use.is_mixed else None)
         is_single = use.is_mixed or len(routed) <= 1
         if use.is_mixed and use.disabled and not self._wrapper.disable_adapters:
             return None

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lora_fused_patterns.torch_internals import mark_static
-
-from . import peft_internals
+from .._compat import peft
+from .._compat.dynamo import mark_static
 from .inventory import Inventory
 from .mix import Mix, columns, is_weighted, names_in, only
 from .overrides import Use
@@ -77,7 +76,7 @@ def _check_weights(inventory: Inventory, mix: Mix) -> None:
         if weight != 1 and name in inventory.norms:
             raise ValueError(f"adapter_names: {name!r} is a DoRA adapter, which cannot be weighted")
     for path, wrapper in inventory.wrappers.items():
-        own = only(mix, peft_internals.adapters_of(wrapper))
+        own = only(mix, peft.adapters_of(wrapper))
         if is_weighted(own) or max(map(len, own)) > 1:
             raise ValueError(
                 f"adapter_names: adapters that replace {path} cannot be weighted or combined in one row"

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lora_fused_patterns import torch_internals
-
+from .._compat import eager
 from .mix import Mix
 
 # Not on the modules: CUDA graphs expect a tensor found there to keep its address, and would record again.
@@ -95,7 +94,7 @@ class Switchboard:
         waiting: list[Any] = [output.grad_fn for output in outputs if isinstance(output, Tensor)]
         while waiting:
             node = waiting.pop()
-            if node and torch_internals.was_made_since(node, first_node) and self not in node.metadata:
+            if node and eager.was_made_since(node, first_node) and self not in node.metadata:
                 node.metadata[self] = routing
                 waiting += [source for source, _ in node.next_functions]
         self.has_trained = True
@@ -104,7 +103,7 @@ class Switchboard:
 
     @torch.compiler.disable
     def being_recomputed(self) -> Routing | None:
-        node = torch_internals.running_autograd_node()
+        node = eager.running_autograd_node()
         if node is not None and self not in node.metadata and self._awaiting_backward:
             raise RuntimeError(
                 "lora_fused: cannot tell which call's adapter_names this checkpoint recomputes; "

@@ -10,15 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from lora_fused_patterns import torch_internals
-
 from .._backend import backend
+from .._compat import cuda_graphs, dynamo
 from .._options import parse_options
 from .guards import guards_to_keep
 from .subclassing import plain_forward
 
 _CUDA_GRAPHS = "triton.cudagraphs"
-_apply_dynamo_settings = torch_internals.dynamo_settings(
+_apply_dynamo_settings = dynamo.dynamo_settings(
     # Dynamo's 8 is soon spent on one row or many, one token or many, a mix or none, training or not.
     recompile_limit=64,
     # Without it, transformers' checkpointed layers reach no graph.
@@ -33,7 +32,7 @@ _this_thread = threading.local()
 
 
 def _allow_graphs_on_this_thread(device: torch.device) -> None:
-    torch_internals.share_cuda_graphs_with_this_thread()
+    cuda_graphs.share_cuda_graphs_with_this_thread()
     ready = vars(_this_thread).setdefault("devices", set())
     if device not in ready:
         # cuBLAS and cuDNN set up at a thread's first use, which fails if that call is recording a graph.

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lora_fused_patterns.torch_internals import compute_on_xla, mark_static, stamp_of
-
+from .._compat.dynamo import mark_static
+from .._compat.eager import stamp_of
+from .._compat.xla import compute_on_xla
 from .bank import Bank
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lora_fused_patterns.torch_internals import mark_static
-
+from .._compat.dynamo import mark_static
 from .bank import Bank
 from .routing import AnyOperands, Operands, Switchboard
 from .stacked_bank import StackedBank

@@ -12,7 +12,7 @@ from support import needs_gpu, run_python
 
 SETUP = """
 import concurrent.futures, torch
-from lora_fused_patterns.torch_internals import _cuda_graph_trees
+from lora_fused._compat.cuda_graphs import _cuda_graph_trees
 from peft_models import MIX, adapted, base_llama, llama, prompt, twins
 from support import assert_close
 

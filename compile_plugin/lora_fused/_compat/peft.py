@@ -13,7 +13,7 @@ from peft.utils.integrations import dequantize_module_weight
 from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import nn
 
-from .subclassing import has_own_forward
+from .._prepared.subclassing import has_own_forward
 
 NO_ADAPTER = "__base__"
 # A layer's `set_adapter`, `enable_adapters` and merges write these.
