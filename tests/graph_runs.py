@@ -8,7 +8,7 @@ import torch
 
 import lora_fused
 from lora_fused import _backend
-from lora_fused._prepared.runner import Runner
+from lora_fused._prepared.call.runner import Runner
 
 _watchers = []
 

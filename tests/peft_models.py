@@ -48,6 +48,22 @@ def llama(ranks=(4,), dtype=torch.float32, layers=1, attention_bias=False, **set
     )
 
 
+def small(ranks=(4, 8, 3), base=None, attention_bias=False, **settings):
+    """Two adapted linears, which is quicker to compile."""
+    settings = {"target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM", **settings}
+    return adapted(base or base_llama(attention_bias=attention_bias), ranks, **settings)
+
+
+def layer(model):
+    return model.get_base_model().model.layers[0].self_attn.v_proj
+
+
+@torch.no_grad()
+def logits(model, names=None):
+    tokens = torch.arange(30, device=DEVICE).view(5, 6)
+    return model(input_ids=tokens, use_cache=False, **{"adapter_names": names} if names else {}).logits
+
+
 def twins(model, **settings):
     """A compiled copy, and the model itself as plain PEFT's answer."""
     return lora_fused.compile(copy.deepcopy(model), **{"options": QUICK, **settings}), model
@@ -56,6 +72,15 @@ def twins(model, **settings):
 def assert_same_logits(fast, plain, batch=None, **routing):
     batch = batch or prompt()
     assert_close(fast(**batch, **routing).logits, plain(**batch, **routing).logits)
+
+
+def assert_same_steps(steps, model=None, tolerance=1e-4, **settings):
+    """`steps(model)` gives the same tensors for a compiled model as for plain PEFT."""
+    outcomes = []
+    for each in twins(model or small(), **settings):
+        torch.manual_seed(1)
+        outcomes.append(steps(each))
+    assert_close(*outcomes, tolerance)
 
 
 def saved_adapter(folder, rank, **settings):

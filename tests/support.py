@@ -16,6 +16,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")
 on_cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="a device-side assertion would end the process")
 QUICK = {"lower": "aot_eager", "strict": True}
+LENIENT = {"lower": "aot_eager"}
 OLDEST_TORCH = torch.__version__ < "2.10"
 
 

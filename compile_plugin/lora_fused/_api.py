@@ -12,7 +12,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def prepare(model: Model, max_adapters: int | None = None, max_rank: int | None = None) -> Model:
-    """Put a PEFT model's adapters into banks and make its routing a tensor, in place.
+    """Make a PEFT model's routing a tensor, in place. Its parameters stay where they are.
 
     `max_adapters` and `max_rank` reserve room, so that loading an adapter later compiles nothing. By default
     they are what is loaded now. Calling it again is harmless.
@@ -51,7 +51,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 def _models() -> ModuleType:
     try:
-        from ._prepared import models
+        from ._prepared.hosts import model
     except ModuleNotFoundError as error:
         raise ImportError(f"prepared models need {error.name}: install lora-fused's `peft` extra") from error
-    return models
+    return model

@@ -23,12 +23,12 @@ def rewrite_and_lower(
 ) -> tuple[Compiled, Outcome]:
     recording = Recording(graph, options.verify)
     outcome = rewrite(graph, options.disable, options.strict, with_excerpts=recording.is_wanted)
-    unseen = [] if "lora" in options.disable else _diagnosis.explain(graph, outcome)
+    unseen = _diagnosis.explain(graph, outcome, options)
     recording.rewritten(outcome)
     return recording.lowered(finish(), outcome, unseen), outcome
 
 
-class _Backend:
+class Backend:
     __name__ = "lora_fused"
 
     def __init__(self) -> None:
@@ -55,4 +55,4 @@ class _Backend:
             cuda_graphs.reset_cuda_graphs()
 
 
-backend = _Backend()
+backend = Backend()

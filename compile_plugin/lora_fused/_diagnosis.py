@@ -1,23 +1,45 @@
 """Why a PEFT model's adapters do not reach the backend whole. The rules cannot tell: they see one graph."""
 
 import inspect
+import operator
 import re
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from torch import fx, nn
 
+from lora_fused_kernels.lora.projection import add_adapters
 from lora_fused_patterns.driver import Outcome
+from lora_fused_patterns.graphs import parts_of
 from lora_fused_patterns.rule import Declined, module_path, source_line
 
 from . import _recompiles
 from ._compat import dynamo
+from ._inspection.names import short_path
+from ._options import Options
 
 CURE = "In place of torch.compile(model), write `model = lora_fused.compile(model)`."
+_NO_RULE = "no rule knows the form that this prepared layer took"
+_OUR_FAULT = "This is a fault of lora_fused. The result is right, but slower."
+_LAYER_KIND = re.compile(r"lora_fused.*_prepared.kinds.(\w+)\.py")
 _SHRINK = re.compile(r"(^|\.)lora_A\.")
+
+
+def missed_in_prepared_layers(
+    graph: fx.GraphModule, outcome: Outcome, disable: Collection[str]
+) -> list[Declined]:
+    """Their matmuls are written for the pass to take, so any that is left is a cliff."""
+    missed = {}
+    for node in (node for part in parts_of(graph).values() for node in part.graph.nodes):
+        if node.target in (operator.matmul, add_adapters) and (kind := _LAYER_KIND.search(source_line(node))):
+            family, path = "embedding" if kind[1] == "embedding" else "lora", module_path(node)
+            known = (each for each in outcome.declined if (each.family, each.module_path) == (family, path))
+            if family not in disable:
+                missed[path] = next(known, Declined(family, _NO_RULE, path, source_line(node), _OUR_FAULT))
+    return list(missed.values())
 
 
 def running_model() -> nn.Module | None:
@@ -61,16 +83,26 @@ class Diagnosis:
     def __init__(self) -> None:
         self._told: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
-    def explain(self, graph: fx.GraphModule, outcome: Outcome) -> list[Declined]:
-        """It also warns, once for each model and cause."""
-        if "peft" not in sys.modules or _recompiles.is_expected() or (model := running_model()) is None:
+    def explain(self, graph: fx.GraphModule, outcome: Outcome, options: Options) -> list[Declined]:
+        """What the rules did not decline themselves. It also warns, once for each model and cause."""
+        if "peft" not in sys.modules:
             return []
-        found = list(_cuts(graph))
-        if not any(rewrite.family == "lora" for rewrite in outcome.rewrites):
-            found += [Declined("lora", reason, "", "", cure) for reason, cure in _causes(model)]
-        told = self._told.setdefault(model, set())
-        for each in found:
-            if each.advice and each.reason not in told:
+        model, found = running_model(), []
+        if _recompiles.is_expected():
+            found = missed_in_prepared_layers(graph, outcome, options.disable)
+        elif model is not None and "lora" not in options.disable:
+            found = list(_cuts(graph))
+            if not any(rewrite.family == "lora" for rewrite in outcome.rewrites):
+                found += [Declined("lora", reason, "", "", cure) for reason, cure in _causes(model)]
+        told = set() if model is None else self._told.setdefault(model, set())
+        for each in (each for each in found if each.advice):
+            where = f" in {short_path(each.module_path)}" * (
+                _recompiles.is_expected() and bool(each.module_path)
+            )
+            message = f"lora_fused left adapters unfused{where}: {each.reason.rstrip('.')}. {each.advice}"
+            if options.strict and _recompiles.is_expected():
+                raise RuntimeError(message)
+            if each.reason not in told:
                 told.add(each.reason)
-                warnings.warn(f"lora_fused left adapters unfused: {each.reason} {each.advice}", stacklevel=2)
-        return found
+                warnings.warn(message, stacklevel=2)
+        return [each for each in found if each not in outcome.declined]

@@ -128,7 +128,7 @@ def test_prepared_gradients(kind, compiled):
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(any(f".{adapter}" in name for adapter in MIX))
     assert_same_gradients(fast, plain, adapter_names=["a0", "a2", "__base__", "a0", "a0"])
-    with no_compile():
+    with no_compile() if compiled else contextlib.nullcontext():
         assert_same_gradients(fast, plain, adapter_names=["a1", "a1", "a1", "a2", "a1"])
     assert all(p.grad is None for name, p in fast.named_parameters() if ".a0" in name)
 

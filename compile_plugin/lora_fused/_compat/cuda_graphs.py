@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from . import private
+
 
 def reset_cuda_graphs() -> None:
-    from torch._inductor.cudagraph_trees import reset_cudagraph_trees
-
-    reset_cudagraph_trees()
+    private("torch._inductor.cudagraph_trees:reset_cudagraph_trees")()
 
 
 _cuda_graph_trees: dict[str, Any] = {}
@@ -25,13 +25,13 @@ def _with_a_spare_reference(stashed: Any) -> Any:
 
 def share_cuda_graphs_with_this_thread() -> None:
     """Before torch 2.13, only the thread that imported the module may record a graph."""
-    from torch._inductor.cudagraph_trees import local
-
+    local = private("torch._inductor.cudagraph_trees:local")
+    is_stashed, stash = private("torch._C:_is_key_in_tls"), private("torch._C:_stash_obj_in_tls")
     for name in ("tree_manager_containers", "tree_manager_locks"):
         if not hasattr(local, name):
             fresh: dict[Any, Any] = defaultdict(threading.Lock) if name.endswith("locks") else {}
             setattr(local, name, _cuda_graph_trees.setdefault(name, fresh))
         elif name not in _cuda_graph_trees:  # the import has stashed it
             _cuda_graph_trees[name] = _with_a_spare_reference(getattr(local, name))
-        if torch.is_grad_enabled() and not torch._C._is_key_in_tls(name):  # autograd's threads look there
-            torch._C._stash_obj_in_tls(name, _with_a_spare_reference(getattr(local, name)))
+        if torch.is_grad_enabled() and not is_stashed(name):  # autograd's threads look there
+            stash(name, _with_a_spare_reference(getattr(local, name)))

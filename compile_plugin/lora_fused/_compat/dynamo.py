@@ -1,6 +1,7 @@
 """Dynamo's private names."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -9,13 +10,13 @@ from typing import Any
 import torch
 from torch import fx
 
-from .frames import never_a_graph
+from . import private
 
 Compiled = Callable[..., Any]
 
 
 def run_backend(name: str, graph: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:
-    return torch._dynamo.lookup_backend(name)(graph, list(inputs))
+    return private("torch._dynamo:lookup_backend")(name)(graph, list(inputs))
 
 
 @contextlib.contextmanager
@@ -28,7 +29,7 @@ def cache_tag(tag: str) -> Iterator[None]:
 
 def mark_static(tensor: torch.Tensor) -> torch.Tensor:
     """Its sizes never become symbolic, and CUDA graphs read it where it lies."""
-    torch._dynamo.mark_static(tensor)
+    private("torch._dynamo:mark_static")(tensor)
     return mark_static_address(tensor)
 
 
@@ -39,37 +40,34 @@ def marked_like(tensor: torch.Tensor, marked: torch.Tensor) -> torch.Tensor:
 
 
 def mark_static_address(tensor: torch.Tensor) -> torch.Tensor:
-    torch._dynamo.mark_static_address(tensor, guard=False)
+    private("torch._dynamo:mark_static_address")(tensor, guard=False)
     return tensor
 
 
-def break_graph(reason: str) -> None:
-    torch._dynamo.graph_break(reason)
+def dict_version() -> Callable[[Any], int]:
+    """It gives a number that is new after each change to a dict."""
+    return private("torch._C._dynamo.guards:dict_version")
 
 
-def dynamo_settings(**settings: Any) -> Callable[[], Callable[[], None]]:
+def setting(name: str) -> Any:
+    """None if this release lacks it."""
+    return getattr(private("torch._dynamo:config"), name, None)
+
+
+@functools.cache
+def settings(**values: object) -> Callable[[], Callable[[], None]]:
     """A quick function that applies them, and returns its undoing. Those this release lacks are left out."""
-    config: Any = torch._dynamo.config
-    return config._make_closure_patcher(**{key: v for key, v in settings.items() if hasattr(config, key)})
-
-
-def guarded_constants(guards: Sequence[Any]) -> Iterator[tuple[str, Any]]:
-    """The source and the value of what a guard filter's entries hold equal."""
-    return ((g.name, g.value) for g in guards if g.guard_type in ("CONSTANT_MATCH", "EQUALS_MATCH"))
-
-
-def guarded_tensor(guard: Any) -> str:
-    """The source of the tensor whose shape and type it checks, if that is what it does."""
-    return guard.name if guard.guard_type == "TENSOR_MATCH" else ""
+    known = {name: value for name, value in values.items() if setting(name) is not None}
+    return private("torch._dynamo:config._make_closure_patcher")(**known)
 
 
 def traces_into_checkpoints() -> bool:
-    return bool(getattr(torch._dynamo.config, "skip_fwd_side_effects_in_bwd_under_checkpoint", False))
+    return bool(setting("skip_fwd_side_effects_in_bwd_under_checkpoint"))
 
 
 def traced_frame() -> int | None:
     """A number for the function that Dynamo is compiling, the same each time."""
-    compile_id = torch._guards.CompileContext.current_compile_id()
+    compile_id = private("torch._guards:CompileContext.current_compile_id")()
     return None if compile_id is None else compile_id.frame_id
 
 
@@ -81,13 +79,12 @@ def source_of(placeholder: fx.Node) -> str:
 
 def traced_modules(graph: fx.Graph) -> list[torch.nn.Module]:
     """The outermost modules through which the trace in progress reached the graph's inputs."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
+    current_frame = private("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")
     sources = (source_of(node).partition("._modules[") for node in graph.find_nodes(op="placeholder"))
     found = []
     for root in dict.fromkeys(root for root, is_inside, _ in sources if is_inside):
         with contextlib.suppress(Exception):  # there is no trace, or the way needs one of Dynamo's helpers
-            frame = InstructionTranslator.current_tx()
+            frame = current_frame()
             found.append(eval(root, {"L": frame.f_locals, "G": frame.f_globals}))  # as its guards do
     return [module for module in found if isinstance(module, torch.nn.Module)]
 
@@ -112,12 +109,10 @@ class DynamoNews:
         return unread
 
     def read(self) -> Iterator[tuple[str, str, str]]:
-        from torch._dynamo import utils
-
-        for each in self._unread(0, utils.graph_break_reasons):
+        for each in self._unread(0, private("torch._dynamo.utils:graph_break_reasons")):
             lines = [f"{frame.filename}:{frame.lineno}" for frame in each.user_stack]
             yield "graph break", str(each.reason), lines[-1] if lines else ""
-        for each in self._unread(1, utils.get_compilation_metrics()):
+        for each in self._unread(1, private("torch._dynamo.utils:get_compilation_metrics")()):
             line = f"{each.co_filename}:{each.co_firstlineno}" if each.co_filename else ""
             if each.fail_type and each.recompile_reason and "recompile" in str(each.fail_reason):
                 yield "recompile limit", each.recompile_reason, line
@@ -128,25 +123,25 @@ class DynamoNews:
 
 
 def is_tracing_for_tlparse() -> bool:
-    handlers = torch._logging._internal.trace_log.handlers
+    handlers = private("torch._logging._internal:trace_log").handlers
     return any(getattr(handler, "root_dir", True) is not None for handler in handlers)
 
 
 def log_artifact(name: str, encoding: str, text: str) -> None:
-    torch._logging.trace_structured(
+    private("torch._logging:trace_structured")(
         "artifact", lambda: {"name": name, "encoding": encoding}, payload_fn=lambda: text
     )
 
 
 def wrapped_module(model: torch.nn.Module) -> torch.nn.Module:
-    return wrapped_module(model._orig_mod) if isinstance(model, torch._dynamo.OptimizedModule) else model
+    is_wrapper = isinstance(model, private("torch._dynamo:OptimizedModule"))
+    return wrapped_module(model.get_submodule("_orig_mod")) if is_wrapper else model
 
 
 def uncompiled(model: Callable[..., Any]) -> Callable[..., Any]:
     """What `torch.compile` or `Module.compile` wrapped."""
-    if isinstance(model, torch._dynamo.OptimizedModule):
-        return uncompiled(model._orig_mod)
     if isinstance(model, torch.nn.Module):
+        model = wrapped_module(model)
         return model._call_impl if model._compiled_call_impl is not None else model
     return getattr(model, "_torchdynamo_orig_callable", model)
 
@@ -155,6 +150,7 @@ def trace_apart(
     fn: Callable[..., Any], backend: Callable[..., Compiled], args: Any, kwargs: Any, from_the_top: bool
 ) -> None:
     """Trace and run one call, neither refused by Dynamo's recompile limits nor using them up."""
+    from .frames import never_a_graph
 
     def call() -> Any:
         return fn(*args, **kwargs)
@@ -167,5 +163,5 @@ def trace_apart(
     apart: dict[str, Any] = {"isolate_recompiles": True}
     if not apart.keys() <= inspect.signature(torch.compile).parameters.keys():
         apart = {}
-    with torch._dynamo.config.patch(recompile_limit=10_000, accumulated_recompile_limit=10_000):
+    with private("torch._dynamo:config").patch(recompile_limit=10_000, accumulated_recompile_limit=10_000):
         torch.compile(call, backend=backend, dynamic=False, **apart)()

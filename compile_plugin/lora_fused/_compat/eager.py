@@ -1,58 +1,92 @@
 """The private names of torch's tensors, modules and autograd."""
 
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree
+from torch import Tensor, nn
+from torch.autograd.graph import Node
+
+from . import private, require
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+hooks_of: Callable[[nn.Module], tuple[dict[int, object], ...]] = operator.attrgetter(*_HOOKS)
+children_of: Callable[[nn.Module], dict[str, nn.Module]] = operator.attrgetter("_modules")
+parameters_of: Callable[[nn.Module], dict[str, Tensor | None]] = operator.attrgetter("_parameters")
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")  # it counts most writes in place
 
 
-def owns_memory(tensor: torch.Tensor) -> bool:
-    """As `is_plain_tensor`, for a real one."""
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
-    return is_plain and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+def check(module: nn.Module) -> None:
+    require(module, "torch", *_HOOKS, "_modules", "_parameters", "_apply", "_replicate_for_data_parallel")
 
 
-def stamp_of(tensor: torch.Tensor) -> int:
-    """Its address. An XLA tensor has none, but a number that is new after every write."""
-    if tensor.is_xla:  # type: ignore[attr-defined]
-        return sys.modules["torch_xla"]._XLAC._xla_get_tensor_id(tensor)
-    return tensor.data_ptr()
+def hooks_of_all_modules() -> list[dict[int, object]]:
+    return [private(f"torch.nn.modules.module:_global{name}") for name in _HOOKS]
 
 
-def is_sole_user(tensor: torch.Tensor) -> bool:
-    """Whether no other tensor looks at its memory. The storage's Python object is the other holder."""
-    storage = tensor.untyped_storage()  # torch 2.9 counts it only while something refers to it
-    return torch._C._storage_Use_Count(storage._cdata) <= 2
+def has_hooks(module: nn.Module) -> bool:
+    return any(hooks_of(module))
 
 
-def leaves(tree: Any) -> list[Any]:
-    return _pytree.tree_leaves(tree)
+def owns_memory(tensor: Tensor) -> bool:
+    """Strided, and neither a subclass nor one of torch.func's wrappers."""
+    is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_plain and not private("torch._C._functorch:is_functorch_wrapped_tensor")(tensor)
 
 
-def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
-    return _pytree.tree_map(fn, tree)
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """In a few launches, if they are all dense and alike in dtype and device."""
+    private("torch:_foreach_copy_")(targets, sources)
+
+
+def mark_unwritten(tensor: Tensor) -> bool:
+    """Flag its storage as copy-on-write, if that can be done. With no other owner, nothing is ever copied.
+
+    Whatever then asks to write there clears the flag, through any alias. So does `data_ptr`.
+    """
+    lazy_clone = private("torch:_lazy_clone")
+    try:
+        lazy_clone(tensor.detach())
+    except RuntimeError:  # a mapped file, or shared memory
+        return False
+    return True
+
+
+def is_unwritten() -> Callable[[Tensor], bool]:
+    return private("torch._C:_is_cow_tensor")
+
+
+def storage_address() -> Callable[[Tensor], int]:
+    """Unlike `data_ptr`, it leaves the flag alone."""
+    return private("torch._C:_data_address")
+
+
+def leaves(tree: object) -> list[Any]:
+    return private("torch.utils._pytree:tree_leaves")(tree)
+
+
+def map_leaves(fn: Callable[[Any], object], tree: object) -> Any:
+    return private("torch.utils._pytree:tree_map")(fn, tree)
+
+
+def is_transformed() -> bool:
+    """Inside torch.func, forward-mode AD or `jit.trace`, which must see each operation on each weight."""
+    private("torch.autograd.forward_ad:_current_level")  # its value changes
+    in_transform = private("torch._C._functorch:peek_interpreter_stack")() is not None
+    return in_transform or torch.autograd.forward_ad._current_level >= 0 or torch.jit.is_tracing()
 
 
 def next_autograd_node() -> int:
     """The number that this thread's next autograd node will get."""
-    return torch.autograd._get_sequence_nr()
+    return private("torch.autograd:_get_sequence_nr")()
 
 
-def was_made_since(node: Any, first: int) -> bool:
-    return node._sequence_nr() >= first and not isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+def was_made_since(node: Node, first: int) -> bool:
+    is_leaf = isinstance(node, private("torch._C:_functions.AccumulateGrad"))
+    return not is_leaf and node._sequence_nr() >= first
 
 
-def running_autograd_node() -> Any:
-    return torch._C._current_autograd_node()
-
-
-def versions_of(tensors: Sequence[torch.Tensor]) -> list[int]:
-    """Each counts the tensor's writes in place."""
-    return list(map(operator.attrgetter("_version"), tensors))
-
-
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def running_autograd_node() -> Node | None:
+    return private("torch._C:_current_autograd_node")()

@@ -1,37 +1,46 @@
-"""Pausing Dynamo for one function, and handing a call back to it."""
+"""Pausing Dynamo for one function, and handing a call back to it.
 
-from collections.abc import Callable
-from typing import Any
+The names are found on import, since Dynamo would trace the search if it came in a call.
+"""
 
-from torch._C._dynamo.eval_frame import (
-    _FrameAction,
-    _FrameExecStrategy,
-    set_code_exec_strategy,
-    set_eval_frame,
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from . import private
+
+T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
+Tracer = Callable[..., object] | bool | None  # stands for the `torch.compile` that is at work, if one is
+
+_set_eval_frame, _set_strategy, _Strategy, _Action = (
+    private(f"torch._C._dynamo.eval_frame:{name}")
+    for name in ("set_eval_frame", "set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
 )
+break_graph: Callable[[str], None] = private("torch._dynamo:graph_break")
 
 
-def never_a_graph(fn: Callable[..., Any]) -> Callable[..., Any]:
+def never_a_graph(fn: Function) -> Function:
     """Dynamo starts no trace at this function, but still does at those that it calls."""
-    skip = _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT)
-    set_code_exec_strategy(fn.__code__, skip)
+    _set_strategy(fn.__code__, _Strategy(_Action.SKIP, _Action.DEFAULT))
     return fn
 
 
 @never_a_graph
-def call_untraced(fn: Callable[..., Any], *args: Any) -> Any:
-    """Run `fn(tracer, *args)` with Dynamo off. `tracer` is the enclosing `torch.compile`, if there is one."""
-    tracer = set_eval_frame(None)
+def call_untraced(fn: Callable[..., T], *args: object) -> T:
+    """Run `fn(tracer, *args)` with Dynamo off."""
+    tracer = _set_eval_frame(None)
     try:
         return fn(tracer, *args)
     finally:
-        set_eval_frame(tracer)
+        _set_eval_frame(tracer)
 
 
-def call_traced(tracer: Any, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_traced(
+    tracer: Tracer, fn: Callable[..., T], args: Sequence[object], kwargs: Mapping[str, object]
+) -> T:
     """Hand one call back to the `torch.compile` that `call_untraced` paused."""
-    before = set_eval_frame(tracer)
+    before = _set_eval_frame(tracer)
     try:
         return fn(*args, **kwargs)
     finally:
-        set_eval_frame(before)
+        _set_eval_frame(before)

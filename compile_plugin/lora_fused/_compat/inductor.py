@@ -6,40 +6,34 @@ from typing import Any
 import torch
 from torch import fx
 
+from . import private
 from .dynamo import Compiled
 
 
 def inductor_modes() -> dict[str, dict[str, Any]]:
-    import torch._inductor
-
-    return torch._inductor.list_mode_options()
+    return private("torch._inductor:list_mode_options")()
 
 
 def inductor_setting(name: str) -> Any:
-    from torch._inductor import config
-
-    return getattr(config, name)
+    return getattr(private("torch._inductor.config"), name)
 
 
 def inductor_option_types() -> dict[str, Any]:
-    from torch._inductor import config
-
-    return {name: config.get_type(name) for name in config.get_config_copy()}  # type: ignore[attr-defined]
+    config = private("torch._inductor.config")
+    return {name: config.get_type(name) for name in config.get_config_copy()}
 
 
 def run_inductor(graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]) -> Compiled:
     """Through the wrapper that `torch.compile` uses itself, so that its side settings apply too."""
-    compiled: Compiled = torch._TorchCompileInductorWrapper(None, options, None)(graph, inputs)
+    compiled: Compiled = private("torch:_TorchCompileInductorWrapper")(None, options, None)(graph, inputs)
     return compiled
 
 
 def call_attribute_of(op: Any, attribute: str, is_wanted: Callable[[torch.device], bool]) -> None:
     """Inductor's Python code will call that attribute of an opaque op, in place of the op."""
-    from torch._inductor import lowering
-    from torch._inductor.virtualized import V
-
-    lowering.make_fallback(op)
-    as_usual = lowering.lowerings[op]
+    lowerings, V = private("torch._inductor.lowering:lowerings"), private("torch._inductor.virtualized:V")
+    private("torch._inductor.lowering:make_fallback")(op)
+    as_usual = lowerings[op]
 
     def lower(*args: Any, **kwargs: Any) -> Any:
         first = len(V.graph.operations)
@@ -50,4 +44,4 @@ def call_attribute_of(op: Any, attribute: str, is_wanted: Callable[[torch.device
                 call.python_kernel_name += f".{attribute}"
         return result
 
-    lowering.lowerings[op] = lower
+    lowerings[op] = lower

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, fx
 
 from lora_fused_kernels.library import is_dtensor
+from lora_fused_kernels.lora import reference
 from lora_fused_kernels.lora.problem import Projection
-from lora_fused_kernels.lora.projection import project
+from lora_fused_kernels.lora.projection import add_adapters, project
 from lora_fused_patterns import effects
 from lora_fused_patterns.excerpts import Excerpt
 from lora_fused_patterns.torch_internals import example
@@ -43,6 +44,8 @@ def compare(excerpt: Excerpt, inputs: Sequence[Any]) -> tuple[list[Verdict], lis
         if trains and getattr(fake, "requires_grad", False) and old_inputs[i].users and new_inputs[i].users
     ]
     original = edited(_without_dropout(excerpt.before), off_xla)
+    for node in original.find_nodes(op="call_function", target=add_adapters):
+        node.target = reference.add_adapters  # or our kernel would be its own judge
     on_device = [
         value.to(fake.device) if isinstance(fake, Tensor) and fake.device.type == "xla" else value
         for value, fake in zip(inputs, fakes, strict=True)

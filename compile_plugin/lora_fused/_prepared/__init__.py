@@ -1,1 +1,1 @@
-"""Prepared models: adapters in banks, and routing as a tensor. Importing this package imports PEFT."""
+"""Prepared models. Imports go one way: `hosts` -> `call` -> `kinds` -> `store`."""

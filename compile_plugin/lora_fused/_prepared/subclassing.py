@@ -1,10 +1,9 @@
 """Changing one module's behaviour by giving it a subclass, so that no other model is touched."""
 
-import contextlib
 import copyreg
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -43,19 +42,13 @@ def has_own_forward(module: nn.Module) -> bool:
     return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
 
 
+def plain_class(module: nn.Module) -> Any:
+    return module._plain_class if isinstance(module, Mixin) else type(module)
+
+
 def plain_forward(module: nn.Module) -> Callable[..., Any]:
     """Its own class's, unbound."""
-    forward: Callable[..., Any] = (module._plain_class if isinstance(module, Mixin) else type(module)).forward
-    return forward
-
-
-@contextlib.contextmanager
-def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
+    return plain_class(module).forward
 
 
 @functools.cache

@@ -29,6 +29,7 @@ class Format(NamedTuple):
 class Matrices:
     a: Tensor
     b: Tensor
+    row: list[int]
 
 
 _keys = itertools.count(1)
@@ -48,12 +49,13 @@ class Table:
         return is_dense and a.dtype == b.dtype and a.dtype in self.format[1:]
 
     def put(self, slot: int, a: Tensor, b: Tensor, scale: float) -> None:
-        held, key, rank = Matrices(a.detach(), b.detach()), next(_keys), len(a)
+        old, rank = self._held.get(slot), len(a)
         form = NARROW * (a.dtype != self.format.wide) + RAGGED * bool(rank * b.itemsize % ALIGNMENT)
         (bits,) = struct.unpack("q", struct.pack("d", scale))
-        row = torch.tensor([a.data_ptr(), b.data_ptr(), rank, form, bits, key], device="cpu")
-        self.tensor[slot].copy_(row, non_blocking=True)
-        self._held[slot] = _by_key[key] = held
+        row = [a.data_ptr(), b.data_ptr(), rank, form, bits, old.row[KEY] if old else next(_keys)]
+        if old is None or old.row != row:
+            self.tensor[slot].copy_(torch.tensor(row, device="cpu"), non_blocking=True)
+            self._held[slot] = _by_key[row[KEY]] = Matrices(a.detach(), b.detach(), row)
 
     def clear(self, slot: int) -> None:
         if self._held.pop(slot, None):

@@ -11,7 +11,7 @@ from torch import nn
 import lora_fused
 from graph_runs import no_compile
 from peft_models import MIX, adapted, assert_same_logits, llama, prompt, twins
-from support import DEVICE, assert_close, randint, randn
+from support import DEVICE, LENIENT, assert_close, randint, randn
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 
@@ -153,9 +153,10 @@ def with_hooked_head(model):
 
 def test_a_layer_that_we_cannot_route_follows_the_mix():
     fast, plain = twins(
-        with_hooked_head(llama((4, 8, 3), target_modules=["q_proj"], modules_to_save=["lm_head"]))
+        with_hooked_head(llama((4, 8, 3), target_modules=["q_proj"], modules_to_save=["lm_head"])),
+        options=LENIENT,
     )
-    with lora_fused.capture() as report:
+    with lora_fused.capture() as report, pytest.warns(UserWarning, match="lm_head keeps PEFT's own code"):
         assert_same_logits(fast, plain, adapter_names=MIX)
     assert report.counts["lora"] == 1
     assert sum("has hooks" in entry.reason for entry in report.declined) == 1

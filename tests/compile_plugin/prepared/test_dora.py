@@ -9,7 +9,7 @@ from peft import LoraConfig
 
 import lora_fused
 from graph_runs import no_compile
-from lora_fused._prepared import dora
+from lora_fused._prepared.kinds import dora
 from peft_models import adapted, assert_same_logits, llama, prompt, twins
 from support import DEVICE, assert_close, called
 
@@ -77,7 +77,6 @@ def test_norms_follow_each_change_once(no_grad, computed):
 
     def write_through_data(model):
         model.get_base_model().model.layers[0].mlp.down_proj.lora_B["a0"].weight.data.mul_(3)
-        return model is fast and lora_fused.prepare(model)
 
     def replace_with_plain_lora(model):
         model.delete_adapter("a0")
@@ -91,9 +90,9 @@ def test_norms_follow_each_change_once(no_grad, computed):
     assert layers_computed_after(moved) == 3
     assert (
         layers_computed_after(lambda m: m.get_base_model().model.layers[0].mlp.down_proj.set_scale("a0", 3))
-        == 3
+        == 1
     )
-    assert layers_computed_after(write_through_data) == 3
+    assert layers_computed_after(write_through_data) == 1
     assert layers_computed_after(lambda model: model.merge_adapter()) == 0
     assert layers_computed_after(lambda model: model.unmerge_adapter()) <= 3
     assert layers_computed_after(replace_with_plain_lora) == 0

@@ -5,11 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 
 import lora_fused
 from graph_runs import no_compile, recordings
-from peft_models import MIX, adapted, llama, twins
+from peft_models import MIX, adapted, assert_same_steps, base_llama, layer, llama, small, twins
 from support import DEVICE, QUICK, randint
 
 # On a GPU, Inductor and its CUDA graphs are the point.
@@ -125,3 +126,66 @@ def test_encoder_decoder(beams):
     assert report.counts["lora"] >= 8
     with no_compile():
         assert_same_tokens(fast, plain, padded(), adapter_names=MIX[::-1], num_beams=beams)
+
+
+def generated_logits(model, **settings):
+    tokens = torch.arange(2, 16, device=DEVICE).view(2, 7)
+    batch = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens), "max_new_tokens": 4}
+    return model.generate(**batch, **settings, output_logits=True, return_dict_in_generate=True).logits
+
+
+def attention_without_a_mask(module, query, key, value, attention_mask, **kwargs):
+    """As flash attention with no padding: the last query sees every key that it is given."""
+    out = F.scaled_dot_product_attention(query, key, value, is_causal=query.shape[2] > 1, enable_gqa=True)
+    return out.transpose(1, 2), None
+
+
+def test_an_attention_that_takes_no_mask_keeps_its_own_cache():
+    transformers.AttentionInterface.register("maskless", attention_without_a_mask)
+    plain = small()
+    plain.set_attn_implementation("maskless")
+    assert_same_steps(generated_logits, plain)
+
+
+def test_a_window_that_only_the_cache_heeds():
+    assert_same_steps(generated_logits, small(base=base_llama(sliding_window=4, initializer_range=0.2)))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"prefill_chunk_size": 3}, {"cache_implementation": "static"}, {"use_cache": False}], ids=str
+)
+def test_other_ways_to_fill_the_cache(settings):
+    assert_same_steps(lambda model: generated_logits(model, **settings, adapter_names=["a1", "a2"]))
+
+
+def test_weights_that_a_logits_processor_rebinds():
+    def steps(model):
+        def rebind(ids, scores):
+            weight = layer(model).lora_B["a0"].weight
+            weight.data = weight.data * -2
+            return scores
+
+        return generated_logits(model, logits_processor=[rebind])
+
+    assert_same_steps(steps)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_continuous_batching_runs_the_active_adapter_and_refuses_others():
+    paging = {
+        "continuous_batching_config": transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
+    }
+    config = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    (fast, plain), prompts = twins(small()), [[5, 9, 7, 3]]
+    tokens = torch.tensor(prompts, device=DEVICE)
+    paged = {"input_ids": tokens, "max_new_tokens": 3, "cache_implementation": "paged", **paging}
+    assert torch.equal(fast.generate(**paged).flatten(), plain.generate(tokens, max_new_tokens=3).flatten())
+    manager = fast.init_continuous_batching(config, **paging)
+    for call in (
+        lambda: fast.generate(**paged, adapter_names=["a1"]),
+        lambda: fast.generate_batch(prompts, config, **paging, adapter_names=["a1"]),
+        lambda: manager.add_request(prompts[0], adapter_name="a1"),
+        lambda: manager.add_requests(prompts, adapter_names=["a1"]),
+    ):
+        with pytest.raises(ValueError, match="continuous batching cannot give a request its own adapter"):
+            call()

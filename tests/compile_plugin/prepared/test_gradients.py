@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import lora_fused
-from lora_fused._prepared import bank
+from lora_fused._prepared.store import stacks
 from peft_models import llama, prompt, twins
 from support import assert_close, needs_compiled_checkpoints, needs_gpu
 
@@ -130,8 +130,8 @@ def test_gradients_accumulate_under_cuda_graphs():
     ("settings", "shares"), [({}, True), ({"mode": "reduce-overhead"}, False), ({"backend": "eager"}, False)]
 )
 def test_a_gradient_is_copied_unless_its_memory_is_known_to_last(settings, shares, monkeypatch):
-    memory, parts_of = set(), bank._parts_of
-    monkeypatch.setattr(bank, "_parts_of", lambda grad, *rest: memory.add(grad) or parts_of(grad, *rest))
+    memory, parts_of = set(), stacks._parts_of
+    monkeypatch.setattr(stacks, "_parts_of", lambda grad, *rest: memory.add(grad) or parts_of(grad, *rest))
     model = lora_fused.compile(llama(target_modules=["v_proj"]), **settings)
     with torch.compiler.set_stance("force_eager"):
         loss(model, prompt()["input_ids"]).backward()

@@ -14,7 +14,6 @@ from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotsw
 
 import lora_fused
 from graph_runs import no_compile
-from lora_fused._prepared.guards import guards_to_keep
 from peft_models import MIX, assert_same_logits, llama, prompt, saved_adapter, twins
 from support import DEVICE, QUICK, assert_close, fused_calls, needs_gpu
 
@@ -35,7 +34,7 @@ def lora_layers(model):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_banks_go_straight_into_four_fused_ops(dtype):
+def test_tables_go_straight_into_four_fused_ops(dtype):
     fast, plain = twins(llama((4, 8, 3), dtype), options={"strict": True})
     batch = prompt()
     for routing in ({}, {"adapter_names": MIX}):
@@ -44,25 +43,14 @@ def test_banks_go_straight_into_four_fused_ops(dtype):
         assert_close(got, want, 1e-4 if dtype == torch.float32 else 4e-2)
         assert (fused_calls(report), fused_calls(report, "route")) == (4, 1)
         nodes = report.graphs[0].after.graph.find_nodes(op="placeholder")
-        banks = [node for node in nodes if node.name.endswith(("operands_a", "operands_b"))]
-        assert len(banks) == 14
-        assert {str(user.target) for bank in banks for user in bank.users} == {"lora_fused.project.default"}
+        tables = [node for node in nodes if node.name.endswith("adapters_table")]
+        assert len(tables) == 7
+        assert {str(user.target) for each in tables for user in each.users} == {"lora_fused.project.default"}
 
 
-def test_one_guard_stands_for_a_layers_banks(monkeypatch):
-    dropped = []
-
-    def spy(guards):
-        kept = guards_to_keep(guards)
-        dropped.extend(
-            guard.name.split(".")[-1] for guard, stays in zip(guards, kept, strict=True) if not stays
-        )
-        return kept
-
-    monkeypatch.setattr("lora_fused._prepared.runner.guards_to_keep", spy)
+def test_a_new_reservation_compiles_once():
     fast, plain = twins(llama((4, 8, 3), target_modules=["v_proj"]))
     assert_same_logits(fast, plain, adapter_names=MIX)
-    assert sorted(dropped) == ["a", "b", "scales"]
     for change in (
         lambda: lora_fused.prepare(fast, max_rank=9),
         lambda: lora_fused.prepare(fast, max_adapters=7),
@@ -255,7 +243,7 @@ def test_what_cuda_graphs_would_read_in_place_never_moves(tmp_path):
             lora_layers(model)[0].set_scale("a0", scale)
         assert_same_logits(fast, plain, adapter_names=names)
     first, second = ([tensor.data_ptr() for tensor in each] for each in places)
-    assert first == second and len(first) > 7 * 4
+    assert first == second and len(first) > 7 * 2
 
 
 @needs_gpu

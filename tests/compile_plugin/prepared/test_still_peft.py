@@ -1,12 +1,10 @@
 """A prepared model is still the user's PeftModel."""
 
 import copy
-import gc
 import inspect
 import io
 import pickle
 import types
-import weakref
 
 import pytest
 import safetensors.torch
@@ -47,18 +45,6 @@ def test_parameters_keys_and_signatures_are_unchanged():
     assert_close(model.state_dict(), before[1], 0)
     assert (repr(model), inspect.signature(model.get_base_model().forward)) == (before[2], signature)
     assert isinstance(model, PeftModel)
-
-
-def test_adapters_are_held_once():
-    model = llama((8, 8, 8))
-    old = [weakref.ref(weight.untyped_storage()) for weight in adapter_weights(model)]
-    lora_fused.prepare(model)
-    gc.collect()
-    assert not any(storage() for storage in old)
-    first, second, _ = (
-        part.weight for part in model.get_base_model().model.layers[0].mlp.up_proj.lora_B.values()
-    )
-    assert second.data_ptr() - first.data_ptr() == first.nbytes
 
 
 @pytest.mark.parametrize("safe", [True, False])
@@ -104,16 +90,7 @@ def test_writes_are_seen_by_the_next_call():
         for model in (fast, plain):
             weight = adapter_weights(model)[0]
             weight.data = weight.data * 5
-        lora_fused.prepare(fast)
         assert_same_logits(fast, plain, adapter_names=MIX)
-
-
-def test_a_state_dict_leaves_narrow_adapters_in_their_bank():
-    fast, plain = prepared()
-    before = [weight.data_ptr() for weight in adapter_weights(fast)]
-    fast.state_dict()
-    assert_same_logits(fast, plain, adapter_names=MIX)
-    assert [weight.data_ptr() for weight in adapter_weights(fast)] == before
 
 
 def test_shared_memory_and_replaced_modules():

@@ -1,34 +1,49 @@
 """The compiled forms of one model's forward."""
 
+import contextlib
 import enum
 import itertools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .._backend import backend
-from .._compat import cuda_graphs, dynamo
-from .._options import parse_options
-from .guards import guards_to_keep
-from .subclassing import plain_forward
+from ..._backend import Backend, backend
+from ..._compat import cuda_graphs, dynamo
+from ..._options import parse_options
+from ..subclassing import plain_forward
 
 _CUDA_GRAPHS = "triton.cudagraphs"
-_apply_dynamo_settings = dynamo.dynamo_settings(
-    # Dynamo's 8 is soon spent on one row or many, one token or many, a mix or none, training or not.
-    recompile_limit=64,
-    # Without it, transformers' checkpointed layers reach no graph.
-    skip_fwd_side_effects_in_bwd_under_checkpoint=True,
-    # DDP's splitter would cut graphs between A and B, to overlap gradients that for adapters are small.
-    optimize_ddp=False,
-)
+_GUARD_FILTER = "guard_filter_fn"  # torch takes it out of the options itself
+# Dynamo skips a hook that was not there when it traced, unless it guards six dicts of every module. That
+# takes longer than a decode step's other guards. So only a model with hooks gets those guards, and with them
+# a backend of its own, since Dynamo would otherwise reuse the graphs that lack them.
+_backend_for_hooks = Backend()
 _serial = itertools.count()
 # All CUDA graphs of a process share one memory pool, so a replay may overwrite another model's outputs.
 _cuda_graph_lock = threading.RLock()
 _this_thread = threading.local()
+
+
+@contextlib.contextmanager
+def with_our_settings(strict: bool, guards_hooks: bool) -> Iterator[None]:
+    undo = dynamo.settings(
+        # Dynamo's 8 is soon spent on one row or many, one token or many, a mix or none, training or not.
+        recompile_limit=max(64, dynamo.setting("recompile_limit")),
+        # Without it, transformers' checkpointed layers reach no graph.
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+        # DDP's splitter would cut graphs between A and B, to overlap gradients that for adapters are small.
+        optimize_ddp=False,
+        skip_nnmodule_hook_guards=dynamo.setting("skip_nnmodule_hook_guards") and not guards_hooks,
+        **({"fail_on_recompile_limit_hit": True} if strict and not dynamo.setting("suppress_errors") else {}),
+    )()
+    try:
+        yield
+    finally:
+        undo()
 
 
 def _allow_graphs_on_this_thread(device: torch.device) -> None:
@@ -56,32 +71,40 @@ class Runner:
         self.compile_args = dict(compile_args)
         self.fullgraph = bool(compile_args.get("fullgraph"))
         self._settings = {"backend": "lora_fused", **compile_args}
-        self._compiled: dict[tuple[Purpose, bool], Callable[..., Any]] = {}
+        self._compiled: dict[tuple[Purpose, bool, bool], Callable[..., Any]] = {}
         self._asks_for_graphs: bool | None = False
+        self.strict = self.leaves_lora_alone = False
         if is_known := self._settings["backend"] in ("lora_fused", "inductor"):
             mode, options = self._settings.pop("mode", None), self._settings.pop("options", None) or {}
-            parsed = parse_options(mode, options)
+            parsed = parse_options(
+                mode, {key: value for key, value in options.items() if key != _GUARD_FILTER}
+            )
+            self.strict, self.leaves_lora_alone = parsed.strict, "lora" in parsed.disable
             unsaid = None if mode is None and "mode" not in options else False
             lowers = parsed.lower in (None, "inductor")
             self._asks_for_graphs = parsed.inductor.get(_CUDA_GRAPHS, unsaid) if lowers else False
-            self._settings["options"] = parsed.inductor
+            self._settings["options"] = parsed.inductor | {
+                k: v for k, v in options.items() if k == _GUARD_FILTER
+            }
         if self._settings["backend"] == "lora_fused":
             self._settings |= {"backend": backend, "options": {"mode": mode, **options}}
         # A CUDA graph's next replay overwrites its gradients, and another backend could use one unsaid.
         self.gradients_last = is_known and not self._asks_for_graphs
-        self._compile(Purpose.FORWARD, graphs=False)  # bad arguments fail here, before the model changes
+        self._compile(Purpose.FORWARD, False, False)  # bad arguments fail here, before the model changes
 
-    def _compile(self, purpose: Purpose, graphs: bool) -> Callable[..., Any]:
-        def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def _compile(self, purpose: Purpose, graphs: bool, has_hooks: bool) -> Callable[..., Any]:
+        def run(self: nn.Module, *args: object, **kwargs: object) -> object:
             return plain_forward(self)(self, *args, **kwargs)
 
         # Dynamo keeps its traces, their limit and the shapes that it has seen on the code object.
         run.__code__ = run.__code__.replace(co_name=f"{purpose.value}_{next(_serial)}")
         settings = dict(self._settings)
+        if has_hooks and settings["backend"] is backend:
+            settings["backend"] = _backend_for_hooks
         if self._asks_for_graphs is not False:
             settings["options"] = {**settings["options"], _CUDA_GRAPHS: graphs}
-        if "mode" not in settings:  # torch refuses a mode beside options
-            settings["options"] = {"guard_filter_fn": guards_to_keep, **(settings.get("options") or {})}
+        elif settings.get("options"):
+            settings["options"] = dict(settings["options"])
         return torch.compile(run, **settings)
 
     def uses_graphs(self, purpose: Purpose) -> bool:
@@ -93,22 +116,21 @@ class Runner:
     def run(
         self,
         purpose: Purpose,
-        keep: Callable[[Any], Any] | None,
+        keep: Callable[[object], object] | None,
         device: torch.device,
+        has_hooks: bool,
         core: nn.Module,
-        args: Any,
-        kwargs: Any,
-    ) -> Any:
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> object:
         """With `keep` it runs under CUDA graphs, and `keep` copies the outputs out of their reach."""
-        key = purpose, keep is not None
+        has_hooks |= self._settings["backend"] is not backend
+        key = purpose, keep is not None, has_hooks
         if key not in self._compiled:
             self._compiled[key] = self._compile(*key)
-        undo = _apply_dynamo_settings()
-        try:
+        with with_our_settings(self.strict, has_hooks):
             if keep is None:
                 return self._compiled[key](core, *args, **kwargs)
             with _cuda_graph_lock:
                 _allow_graphs_on_this_thread(device)
                 return keep(self._compiled[key](core, *args, **kwargs))
-        finally:
-            undo()

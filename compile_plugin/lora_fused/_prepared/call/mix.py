@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._compat.peft import NO_ADAPTER
+from ..._compat.peft import NO_ADAPTER
 
 Row = tuple[tuple[str, float], ...]
 Mix = list[Row]
@@ -33,20 +33,23 @@ def sequence_inputs(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Ten
     return tuple(value for value in values if isinstance(value, Tensor) and value.dim() > 1)
 
 
-def read_mix(adapter_names: object, known: Collection[str], rows: int | None) -> Mix:
+def read_mix(adapter_names: object, rows: int | None) -> Mix | None:
+    """None for a batch of no rows."""
     if isinstance(adapter_names, str) or not isinstance(adapter_names, Sequence):
         raise TypeError(f"adapter_names: expected a list with an item for each row, got {adapter_names!r}")
-    if not adapter_names or rows not in (None, len(adapter_names)):
+    if len(adapter_names) != rows and not (rows is None and adapter_names):
         raise ValueError(
             f"adapter_names: expected its length to be the batch size ({rows}), got {len(adapter_names)}"
         )
-    mix = [_read_row(item) for item in adapter_names]
+    return [_read_row(item) for item in adapter_names] or None
+
+
+def check_names(mix: Mix, known: Collection[str]) -> None:
     if unknown := {name for name in names_in(mix) if name not in known}:
         raise ValueError(
             f"adapter_names: no adapter is named {', '.join(sorted(map(repr, unknown)))}; "
-            f"expected {NO_ADAPTER!r} or one of {list(known)}"
+            f"expected {NO_ADAPTER!r} or one of {sorted(known)}"
         )
-    return mix
 
 
 def _read_row(item: object) -> Row:
@@ -61,7 +64,7 @@ def _read_row(item: object) -> Row:
 
 
 def names_in(mix: Mix) -> set[str]:
-    return {name for row in mix for name, _ in row}
+    return {name for row in set(mix) for name, _ in row}
 
 
 def only(mix: Mix, names: Collection[str]) -> Mix:
@@ -69,7 +72,7 @@ def only(mix: Mix, names: Collection[str]) -> Mix:
 
 
 def repeated(mix: Mix, times: int) -> Mix:
-    return [row for row in mix for _ in range(times)]
+    return mix if times == 1 else [row for row in mix for _ in range(times)]
 
 
 def columns(mix: Mix) -> list[tuple[list[str], list[float]]]:
@@ -81,4 +84,4 @@ def columns(mix: Mix) -> list[tuple[list[str], list[float]]]:
 
 
 def is_weighted(mix: Mix) -> bool:
-    return any(weight != 1 for row in mix for _, weight in row)
+    return any(weight != 1 for row in set(mix) for _, weight in row)

@@ -1,0 +1,1 @@
+"""From a call's `adapter_names` to its routing, and on to the compiled forward."""

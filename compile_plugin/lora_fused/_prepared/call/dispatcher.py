@@ -1,0 +1,243 @@
+"""One call of a prepared model, from its `adapter_names` down to the compiled forward."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ... import _recompiles
+from ..._compat import eager, frames, peft
+from ..._compat.transformers import cache_layers_in
+from ..._inspection.recording import listening_reports
+from ..store.watch import distrust_contents
+from ..subclassing import plain_forward
+from . import caches, notices, planner
+from .inventory import Inventory
+from .layers import LayerState, Refused
+from .mix import Mix, batch_size, names_in, read_mix, repeated, sequence_inputs
+from .ownership import Ownership
+from .routing import Routing, in_force
+from .runner import Purpose, Runner, with_our_settings
+
+Kwargs = dict[str, Any]
+
+
+@dataclass
+class Call:
+    mix: Mix | None
+    tracer: frames.Tracer  # the user's own `torch.compile` around the model
+    inputs: tuple[Sequence[object], Kwargs]
+    generates: bool = False
+    is_settled: bool = False  # no code of the user's runs between its steps, so they share one routing
+    eager: bool = False
+    is_inside: bool = False  # the core or its backbone is running
+    most_rows: int = 0
+    generations: int = 0  # that are running; a logits processor may start another
+    routings: dict[int, Routing] = field(default_factory=dict)  # by how often each row is repeated
+    refusals: dict[LayerState, Refused] | None = None
+    layer_kwargs: dict[str, object] = field(default_factory=dict)
+
+
+class Dispatcher:
+    """What a prepared model holds. Calls take turns, since they share CUDA graphs and cache memory."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.chain = peft.down_to_core(model)
+        self.core = self.chain[-1]
+        self.inventory = Inventory(model)
+        self.runner: Runner | None = None
+        self.notices = notices.Notices()
+        self.cache_memory: dict[tuple[int, int], dict[str, Tensor]] = {}
+        self.lock = threading.RLock()
+        self.calls: list[Call] = []  # all of the thread that holds the lock
+        self.disabling: list[int] = []  # the threads that are inside `disable_adapter()`
+        self._ownership = Ownership(self.core, [])
+
+    @contextlib.contextmanager
+    def entered(
+        self,
+        tracer: frames.Tracer,
+        module: nn.Module,
+        args: Sequence[object],
+        kwargs: Kwargs,
+        generates: bool,
+    ) -> Iterator[Call]:
+        """The call that this `forward` or `generate` starts or is part of. It takes `adapter_names` away."""
+        names = kwargs.pop("adapter_names", None)
+        with self.lock:
+            # Once the core is running, a call of the whole model is a new one: a logits processor's, say.
+            if self.calls and names is None and (module is self.core or not self.calls[-1].routings):
+                yield self.calls[-1]
+                return
+            mix = None if names is None else read_mix(names, batch_size(args, kwargs))
+            reports = [(report, len(report.graphs)) for report in listening_reports()]
+            self.calls.append(Call(mix, tracer, (args, dict(kwargs)), generates))
+            try:
+                with _recompiles.expected(), self._enabled_for(mix):
+                    yield self.calls[-1]
+            finally:
+                self.calls.pop()
+            notices.add_to_reports(
+                [r for r, graphs in reports if len(r.graphs) > graphs], self.inventory.unrouted
+            )
+
+    @contextlib.contextmanager
+    def _enabled_for(self, mix: Mix | None) -> Iterator[None]:
+        """Another thread's `disable_adapter()` does not hold for a mix. Waiting for it could deadlock."""
+        if mix is None or not self.disabling or threading.get_ident() in self.disabling:
+            yield
+            return
+        if torch.is_grad_enabled() and self.model.training:
+            raise RuntimeError(
+                "adapter_names: another thread is in disable_adapter(), which freezes the adapters"
+            )
+        switched_off = [vars(module) for module in self.model.modules() if vars(module).get(peft.DISABLED)]
+        for attributes in switched_off:
+            attributes[peft.DISABLED] = False
+        try:
+            yield
+        finally:
+            for attributes in switched_off:
+                attributes[peft.DISABLED] = True
+
+    def _plan(self, call: Call, repeats: int, gradients_last: bool) -> Routing:
+        inventory, runner, mix = self.inventory, self.runner, call.mix and repeated(call.mix, repeats)
+        if cause := _why_all_by_peft():
+            self.notices.of_the_call(f"{cause}, the model runs PEFT's own code, uncompiled")
+            call.eager = True
+        is_compiled = runner is not None and not call.tracer
+        manner = planner.Manner(
+            tracks_gradients=torch.is_grad_enabled() and not call.generates,
+            may_break=is_compiled and runner is not None and not runner.fullgraph,
+            must_not_break=is_compiled and runner is not None and runner.fullgraph,
+            gradients_last=gradients_last,
+            in_plain_torch=runner is not None and runner.leaves_lora_alone,
+            all_by_peft=bool(cause),
+        )
+        routing = planner.plan(inventory, mix, manner, call.inputs)
+        self.notices.of_layers(inventory.unrouted, mix is not None, runner is not None and runner.strict)
+        if self._ownership.states is not inventory.states:
+            self._ownership = Ownership(self.core, inventory.states)
+        if call.mix and call.refusals is None:
+            call.refusals = self._ownership.refusals(call.mix, *call.inputs)
+        routing.own.update(call.refusals or {})  # type: ignore[arg-type]
+        routing.layer_kwargs = call.layer_kwargs
+        return routing
+
+    @contextlib.contextmanager
+    def routed(self, call: Call, repeats: int = 1, gradients_last: bool = False) -> Iterator[Routing]:
+        routing = call.routings.get(repeats)
+        if routing is None or not call.is_settled or routing.all_by_peft:
+            routing = call.routings[repeats] = self._plan(call, repeats, gradients_last)
+        with (
+            in_force(routing),
+            _without_fused_encoders(call.mix is not None and self._ownership.has_encoders),
+        ):
+            yield routing
+
+    def forward(
+        self, call: Call, module: nn.Module, tracer: frames.Tracer, args: Sequence[object], kwargs: Kwargs
+    ) -> object:
+        """That of the core, or of its backbone."""
+        gradients_last = not tracer and self.runner is not None and self.runner.gradients_last
+        with self.routed(call, _repeats(call, batch_size(args, kwargs)), gradients_last) as routing:
+            if call.mix and not call.generates:
+                self._ownership.try_other_rows(routing, module, args, kwargs)
+            routing.sequences, was_by_peft = sequence_inputs(args, kwargs), routing.all_by_peft
+            first_node, was_inside, call.is_inside = eager.next_autograd_node(), call.is_inside, True
+            try:
+                outputs = self._run(call, module, tracer, args, kwargs)
+            finally:
+                call.is_inside = was_inside
+        if routing.all_by_peft and not was_by_peft:
+            self.notices.of_the_call(
+                "a scale or a switch changes during the forward, so PEFT's own code runs from there on"
+            )
+        self._ownership.has_seen_rows |= call.mix is not None and len(call.mix) > 1
+        self.inventory.forgive_reads(names_in(call.mix) if call.mix else self.inventory.active)
+        if eager.next_autograd_node() != first_node and not call.generates:
+            results = [each for each in eager.leaves(outputs) if isinstance(each, Tensor) and each.grad_fn]
+            self.inventory.board.attach(routing, results, first_node)
+            _before_backward(results, routing.stacked)
+        return outputs
+
+    def _run(
+        self, call: Call, module: nn.Module, tracer: frames.Tracer, args: Sequence[object], kwargs: Kwargs
+    ) -> object:
+        layers = cache_layers_in((*args, *kwargs.values()))
+        runner, state = self.runner, caches.state_of(layers)
+        if call.eager or (runner is None and not tracer):
+            outputs = plain_forward(module)(module, *args, **kwargs)
+        elif tracer or runner is None:
+            with with_our_settings(strict=False, guards_hooks=True):
+                outputs = frames.call_traced(tracer, plain_forward(module), (module, *args), kwargs)
+        else:
+            purpose, device = Purpose.FORWARD, self.inventory.device
+            if call.generates:
+                is_step = layers and state is not caches.State.UNALLOCATED and _is_one_token(kwargs)
+                purpose = Purpose.STEP if is_step else Purpose.PROMPT
+            keep: Callable[[object], object] | None = None
+            if state is caches.State.FIXED and device.type == "cuda" and runner.uses_graphs(purpose):
+                keep = functools.partial(caches.with_own_memory, given=kwargs)
+            outputs = runner.run(purpose, keep, device, self.inventory.has_hooks, module, args, kwargs)
+        if state is caches.State.UNALLOCATED:
+            caches.pin(layers)
+        return outputs
+
+
+def _why_all_by_peft() -> str | None:
+    if eager.is_transformed():
+        return "under torch.func, forward-mode AD or jit.trace"
+    return "while there are hooks on all modules" if any(eager.hooks_of_all_modules()) else None
+
+
+@contextlib.contextmanager
+def _without_fused_encoders(is_wanted: bool) -> Iterator[None]:
+    """In eval mode, torch's `TransformerEncoderLayer` reads its layers' weights and never calls them."""
+    was_on = is_wanted and torch.backends.mha.get_fastpath_enabled()
+    if was_on:
+        torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        if was_on:
+            torch.backends.mha.set_fastpath_enabled(True)
+
+
+def _before_backward(results: Sequence[Tensor], stacked: Sequence[Tensor]) -> None:
+    """Autograd saves our stacks, so it cannot see a write to the weights themselves."""
+    versions = list(map(eager.version_of, stacked))
+
+    def check(_: object) -> None:
+        distrust_contents()
+        if versions != list(map(eager.version_of, stacked)):
+            raise RuntimeError(
+                "lora_fused: an adapter was changed in place between forward and backward, so one of the "
+                "variables needed for gradient computation has been modified by an inplace operation"
+            )
+
+    torch.autograd.graph.register_multi_grad_hook(results, check, mode="any")
+
+
+def _repeats(call: Call, rows: int | None) -> int:
+    """`generate` repeats each row for its beams and returned sequences."""
+    if call.mix is None or rows is None:
+        return 1
+    if rows % len(call.mix) or rows < call.most_rows:
+        raise ValueError(
+            f"adapter_names: it has length {len(call.mix)}, but the model changed its batch to {rows} rows "
+            "during the call, so rows can no longer be matched to adapters"
+        )
+    call.most_rows = rows
+    return rows // len(call.mix)
+
+
+def _is_one_token(kwargs: Kwargs) -> bool:
+    tokens = kwargs.get("decoder_input_ids", kwargs.get("input_ids"))
+    return isinstance(tokens, Tensor) and tokens.dim() > 1 and tokens.shape[1] == 1

@@ -1,0 +1,181 @@
+"""Adapted layers in a prepared model. Outside a call of that model they are PEFT's own."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from ..._compat import peft
+from ..kinds import kind_of
+from ..kinds.kind import Reason
+from ..kinds.rows import RowError, Rows
+from ..subclassing import Mixin, extend, plain_class, restore, state_of
+from .mix import columns, is_weighted, only, repeated
+from .routing import Board, Port, Routing
+
+
+class LayerState(Port):
+    def __init__(self, layer: nn.Module, path: str, board: Board) -> None:
+        super().__init__(board)
+        self.layer: peft.TunerLayer = layer
+        self.path = path
+        self.own_reason: Reason | None = None
+        self.switches: object = None
+        self.resets: dict[str, object] = {}  # watched, like the layer's own dicts
+        self.reset()
+
+    def reset(self) -> None:
+        """Let go of all that is stored. The next call reads the layer anew."""
+        self.kind, self.usual, self.operands = kind_of(self.layer)(self.layer), None, None
+        self.made_of: dict[str, tuple[object, ...]] = {}
+        self.slot_of: dict[str, int] = {}  # of the adapters that its kind holds
+        self.ready: set[int] = set()  # the slots for which the usual operands hold
+        self.resets["last"] = object()
+
+
+@dataclass(eq=False)
+class Refused:
+    """The operands of a layer whose tokens could be anyone's."""
+
+    cause: str
+
+    def apply(self, layer: nn.Module, rows: Rows, *args: object, **kwargs: object) -> NoReturn:
+        raise RowError(layer, self.cause)
+
+
+class Untraced:
+    """The operands of a layer whose forward Dynamo must not see."""
+
+    @torch.compiler.disable
+    def apply(self, layer: nn.Module, rows: Rows, *args: object, **kwargs: object) -> object:
+        return plain_class(layer).forward(layer, *args, **kwargs)
+
+
+def _mixed_by_peft(
+    layer: nn.Module, routing: Routing, args: Sequence[Any], kwargs: Mapping[str, object]
+) -> Tensor:
+    assert routing.for_peft is not None
+    mix, x = routing.for_peft.mix, args[0]
+    mix = repeated(mix, routing.entries_in_each(len(mix), layer, x))
+    if isinstance(layer, peft.Wrapper):
+        mix = only(mix, peft.adapters_of(layer))  # the others use the original
+
+    def forward(names: list[str]) -> Tensor:
+        return peft.mixed_forward(plain_class(layer), layer, args, {**kwargs, "adapter_names": names})
+
+    parts = columns(mix)
+    if len(parts) == 1 and not is_weighted(mix):
+        return forward(parts[0][0])
+    total = base = forward([peft.NO_ADAPTER] * len(mix))
+    for names, weights in parts:
+        by_row = torch.tensor(weights, device=x.device).view(-1, *[1] * (base.dim() - 1))
+        total = total + (forward(names) - base) * by_row
+    return total.to(base.dtype)
+
+
+_mixed_by_peft_outside_graph = torch.compiler.disable(_mixed_by_peft)
+
+
+class _Scales(dict[str, Any]):
+    def __init__(self, items: Mapping[str, object], board: Board) -> None:
+        super().__init__(items)
+        self.board = board
+
+    def __setitem__(self, name: str, value: object) -> None:
+        self.board.changed()
+        super().__setitem__(name, value)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        self.board.changed()
+        super().update(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (dict(self),)
+
+
+class _Layer(Mixin):
+    """It tells the board of changes that come in the middle of a call. Those between calls are looked for."""
+
+    _lora_fused: LayerState
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        state = self._lora_fused
+        if (routing := state.board.current()) is not None:
+            operands = state.operands
+        elif state.board.has_trained and (routing := state.board.being_recomputed()) is not None:
+            operands = routing.own.get(state, state.usual)
+        if routing is None or "adapter_names" in kwargs:
+            return self._plain_class.forward(self, *args, **kwargs)
+        if operands is not None and (not routing.all_by_peft or isinstance(operands, (Refused, Untraced))):
+            out = operands.apply(self, routing, *args, **kwargs)
+            if out is not NotImplemented:
+                return out
+        if isinstance(self, peft.LoraLayer):
+            kwargs = {**routing.layer_kwargs, **kwargs}
+        if routing.for_peft is None:
+            return self._plain_class.forward(self, *args, **kwargs)
+        if not args:
+            raise TypeError(f"adapter_names: PEFT's {type(self).__name__} needs its input by position")
+        mixed = _mixed_by_peft_outside_graph if routing.for_peft.outside_graph else _mixed_by_peft
+        return mixed(self, routing, args, kwargs)
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        if name == "scaling" or name in peft.SWITCHES:
+            self._lora_fused.board.changed()
+        self._plain_class.__setattr__(self, name, value)
+
+    def _apply(self: Any, *args: Any, **kwargs: Any) -> nn.Module:
+        """After `.to()`, nothing of ours may keep the old memory alive."""
+        before = [(each.dtype, each.device) for each in self.parameters()]
+        self._plain_class._apply(self, *args, **kwargs)
+        if before != [(each.dtype, each.device) for each in self.parameters()]:
+            self._lora_fused.board.changed()
+            self._lora_fused.reset()
+        return self
+
+
+def _noticed(plain: Callable[..., object]) -> Callable[..., object]:
+    def method(self: _Layer, *args: object, **kwargs: object) -> object:
+        self._lora_fused.board.changed()
+        return plain(self, *args, **kwargs)
+
+    return method
+
+
+def _noticed_methods(plain: type[nn.Module]) -> dict[str, object]:
+    names = (
+        "update_layer",
+        "update",
+        "delete_adapter",
+        *("merge", "unmerge") * (not peft.rewrites_weights(plain)),
+    )
+    return {name: _noticed(getattr(plain, name)) for name in names if hasattr(plain, name)}
+
+
+def adopt(layer: nn.Module, path: str, board: Board) -> LayerState:
+    if state_of(layer) is None or state_of(layer).board is not board:
+        peft.check(layer)
+        dismiss(layer)
+        extend(layer, LayerState(layer, path, board), _Layer, methods=_noticed_methods)
+    state: LayerState = state_of(layer)
+    state.path = path
+    return state
+
+
+def notice_scales(state: LayerState) -> None:
+    attributes = vars(state.layer)
+    if (
+        isinstance(state.layer, peft.LoraLayer)
+        and getattr(attributes["scaling"], "board", None) is not state.board
+    ):
+        attributes["scaling"] = _Scales(attributes["scaling"], state.board)
+
+
+def dismiss(layer: nn.Module) -> None:
+    if (state := state_of(layer)) is not None:
+        state.reset()
+        if isinstance(vars(layer).get("scaling"), _Scales):
+            vars(layer)["scaling"] = dict(vars(layer)["scaling"])
+        restore(layer)

@@ -1,0 +1,108 @@
+"""From a call's mix to its routing: all the host's work that comes before the compiled code."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._compat import eager, peft
+from ..store.slots import Use, make_copies
+from ..subclassing import plain_class
+from .inventory import Inventory, bookkeeping
+from .layers import Untraced
+from .mix import Mix, check_names, columns, is_weighted, names_in, only
+from .routing import ForPeft, Routing
+
+
+class Manner(NamedTuple):
+    """How a call will run."""
+
+    tracks_gradients: bool
+    may_break: bool = False  # the graph; unknown under the user's own `torch.compile`
+    must_not_break: bool = False
+    gradients_last: bool = False
+    in_plain_torch: bool = False
+    all_by_peft: bool = False
+
+
+def plan(inventory: Inventory, mix: Mix | None, manner: Manner, inputs: object) -> Routing:
+    """A mix of None stands for the active adapters."""
+    inventory.keep_up(() if manner.all_by_peft else None if mix is None else names_in(mix))
+    routing = Routing((), board=inventory.board, all_by_peft=manner.all_by_peft)
+    if mix is not None:
+        _check(inventory, mix)
+        routing.for_peft = ForPeft(mix, manner.may_break)
+    for state in inventory.unrouted:
+        if peft.rewrites_weights(plain_class(state.layer)) and not manner.must_not_break:
+            routing.own[state] = Untraced()
+    if manner.all_by_peft:
+        return routing
+
+    rows = [tuple((name, 1.0) for name in inventory.active)] if mix is None else mix
+    slot_of = {} if inventory.disabled else {name: inventory.slot_of[name] for name in sorted(names_in(rows))}
+    parts, device = columns(rows), inventory.device
+    routing.slots = tuple(
+        _upload([slot_of.get(n, -1) for n in names], torch.int64, device) for names, _ in parts
+    )
+    if is_weighted(rows):
+        routing.weights = tuple(_upload(weights, torch.float32, device) for _, weights in parts)
+
+    adapters = [inventory.adapters[name] for name in slot_of]
+    use = Use(
+        inventory.room, slot_of, mix is not None, inventory.disabled, gradients_last=manner.gradients_last
+    )
+    use.trains = manner.tracks_gradients and any(adapter.trains() for adapter in adapters)
+    use.needs_grad = use.trains or (manner.tracks_gradients and _has_other_gradients(inventory, inputs))
+    use.drops_out = any(adapter.has("drops_out") for adapter in adapters)
+    use.in_plain_torch = manner.in_plain_torch or use.needs_grad or use.drops_out
+    _find_operands(inventory, use, routing)
+    return routing
+
+
+def _has_other_gradients(inventory: Inventory, inputs: object) -> bool:
+    """In training mode a hook may ask for them, as transformers' checkpoints do."""
+    if inventory.modules[""].training or any(isinstance(m, peft.Wrapper) for m in inventory.modules.values()):
+        return True
+    tensors = (*eager.leaves(inputs), *inventory.base_parameters())
+    return any(isinstance(each, Tensor) and each.requires_grad for each in tensors)
+
+
+def _find_operands(inventory: Inventory, use: Use, routing: Routing) -> None:
+    slots = {-1, *use.slot_of.values()}
+    waiting = [state for state in inventory.states if use.in_plain_torch or not slots <= state.ready]
+    if not waiting:
+        return
+    with bookkeeping():
+        for state in (state for state in waiting if state not in inventory.unrouted):
+            copies, operands = len(use.copies), state.kind.operands(use)
+            if state.kind.is_steady and not use.in_plain_torch and copies == len(use.copies):
+                state.usual = state.operands = operands
+                state.ready |= slots
+            else:
+                routing.own[state] = operands
+        make_copies(use.copies)
+    routing.stacked = [weight for weight in use.stacked if not weight.is_inference()]
+
+
+def _upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """From pinned memory, so that the host does not wait for the step before."""
+    pinned = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
+    return pinned.to(device, non_blocking=True)
+
+
+def _check(inventory: Inventory, mix: Mix) -> None:
+    check_names(mix, inventory.adapters)
+    if inventory.mix_refusal:
+        raise ValueError(f"adapter_names: {inventory.mix_refusal}")
+    if max(map(len, mix)) <= 1 and not is_weighted(mix):
+        return
+    for name in {name for row in mix for name, weight in row if weight != 1}:
+        if inventory.adapters[name].has("refuses_weights"):
+            raise ValueError(f"adapter_names: {name!r} is a DoRA adapter, which cannot be weighted")
+    for state in (state for state in inventory.states if isinstance(state.layer, peft.Wrapper)):
+        own = only(mix, state.made_of)
+        if is_weighted(own) or max(map(len, own)) > 1:
+            raise ValueError(
+                f"adapter_names: adapters that replace {state.path} cannot be weighted or combined in one row"
+            )

@@ -1,0 +1,1 @@
+"""What a prepared model does for those that call it: PEFT, `generate`, trainers and diffusers."""

@@ -1,0 +1,171 @@
+"""LoRA on a linear layer. Without gradients the kernels read the adapters by address."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lora_fused_kernels.library import uses_triton
+from lora_fused_kernels.lora.problem import MAX_FUSED_RANK
+from lora_fused_kernels.lora.projection import add_adapters
+from lora_fused_kernels.lora.table import Format
+
+from ..._compat import peft
+from ..store.addresses import Addresses
+from ..store.slots import Use
+from ..store.stacks import Numbers, take_all
+from ..store.watch import Snapshot
+from ..subclassing import plain_forward
+from .kind import Operands, Reading, Reason, why_called
+from .lora import Lora
+from .rows import Rows, own, scaled
+
+
+def autocast_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    is_cast = torch.is_autocast_enabled(device.type) and dtype != torch.float64
+    return torch.get_autocast_dtype(device.type) if is_cast else dtype
+
+
+@dataclass(eq=False, slots=True)
+class ByAddress:
+    table: Tensor
+    format: tuple[int, torch.dtype, torch.dtype]
+
+    def takes(self, x: Tensor) -> bool:
+        """A hook may have moved the layer, or made its input need a gradient."""
+        return x.device == self.table.device and not (x.requires_grad and torch.is_grad_enabled())
+
+    def add(self, total: Tensor, tokens: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
+        dtype = autocast_dtype(self.format[1], tokens.device)
+        out: Tensor = add_adapters(total, tokens, self.table, slots, weights, dtype, *self.format)
+        return out
+
+
+@dataclass(eq=False, slots=True)
+class Stacked:
+    """Right under any backend, and our pass fuses it."""
+
+    a: Tensor
+    b: Tensor
+    scales: Tensor
+    rates: Tensor | float  # of dropout; one rate for all slots is fused
+
+    def takes(self, x: Tensor) -> bool:
+        return x.device == self.a.device
+
+    def dropped(self, tokens: Tensor, slots: Tensor) -> Tensor:
+        tokens = tokens.to(self.a.dtype)
+        if not isinstance(self.rates, Tensor):
+            return F.dropout(tokens, self.rates) if self.rates else tokens
+        rate = self.rates[slots][:, None, None]
+        keep = torch.rand_like(tokens, dtype=rate.dtype) >= rate
+        return (tokens * torch.where(keep, 1 / (1 - rate), 0)).to(tokens.dtype)
+
+    def delta(self, tokens: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
+        return tokens @ own(self.a, slots).mT @ own(self.b, slots).mT * scaled(self.scales, slots, weights)
+
+    def add(self, total: Tensor, tokens: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
+        return total + self.delta(self.dropped(tokens, slots), slots, weights)
+
+
+@dataclass(eq=False, slots=True)
+class LinearOperands:
+    adapters: ByAddress | Stacked
+    biases: tuple[Tensor, Tensor] | None  # B's, and the scales
+
+    def apply(self, layer: peft.Linear, rows: Rows, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if x.is_nested or x.numel() == 0 or not self.adapters.takes(x):
+            return NotImplemented
+        tokens, base = rows.split(layer, x), layer.base_layer(x, *args, **kwargs)
+        total = base.reshape(*tokens.shape[:2], base.shape[-1])
+        for slots, weights in rows.columns(x.device):
+            total = self.add(layer, total, tokens, slots, weights)
+            if self.biases is not None:
+                total = total + own(self.biases[0][:, None], slots) * scaled(self.biases[1], slots, weights)
+        return total.to(base.dtype).reshape(base.shape)
+
+    def add(
+        self, layer: peft.Linear, total: Tensor, tokens: Tensor, slots: Tensor, weights: Tensor | None
+    ) -> Tensor:
+        return self.adapters.add(total, tokens, slots, weights)
+
+
+class LinearLora(Lora):
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__(layer)
+        self._addresses, self._rates = Addresses(), Numbers()
+
+    @staticmethod
+    def claims(layer: nn.Module) -> bool:
+        return peft.computes_as_linear(plain_forward(layer))
+
+    def adapters(self) -> dict[str, tuple[object, ...]]:
+        layer = self.layer
+        held = [
+            dict(each.items()) for each in (layer.lora_B, layer.lora_dropout, layer.lora_magnitude_vector)
+        ]
+        held += [layer.lora_variant, layer.scaling]
+        return {name: (a, *[each.get(name) for each in held]) for name, a in layer.lora_A.items()}
+
+    def parts(self, name: str) -> dict[str, Tensor | None]:
+        a, b = self.layer.lora_A[name], self.layer.lora_B[name]
+        return {"a": a.weight, "b": b.weight, "bias": b.bias}
+
+    def check(self, name: str, seen: Snapshot) -> Reason | Reading:
+        a, b, dropout = modules = (
+            self.layer.lora_A[name],
+            self.layer.lora_B[name],
+            self.layer.lora_dropout[name],
+        )
+        seen.modules(*modules)
+        is_plain = type(a) is type(b) is nn.Linear and a.bias is None
+        if not is_plain or type(dropout) not in (nn.Dropout, nn.Identity):
+            return Reason(f"adapter {name!r} is built of custom modules")
+        if cause := why_called(*modules):
+            return Reason(f"adapter {name!r} {cause}")
+        found = super().check(name, seen)
+        return found._replace(drops_out=self.rate(name) > 0) if isinstance(found, Reading) else found
+
+    def rate(self, name: str) -> float:
+        dropout = self.layer.lora_dropout[name]
+        return vars(dropout).get("p", 0.0) * dropout.training
+
+    def put(self, slot: int, name: str | None) -> None:
+        super().put(slot, name)
+        a, b = self.stacks["a"].sources, self.stacks["b"].sources
+        self._addresses.put(slot, None if name is None else (a[slot], b[slot], self.scales[slot]))
+
+    def _format(self, use: Use) -> Format | None:
+        """None if no kernel can follow a table here."""
+        wide = torch.promote_types(self.stacks["a"].dtype, self.stacks["b"].dtype)
+        base = self.layer.get_base_layer()
+        own_dtype = getattr(base, "compute_dtype", None) or base.weight.dtype
+        is_half = wide == torch.float32 and own_dtype in (torch.float16, torch.bfloat16)
+        has_kernel = uses_triton(self._device, wide, own_dtype) and use.room.rank <= MAX_FUSED_RANK
+        if not has_kernel and self._device.type != "cpu":
+            return None
+        return Format(use.room.rank, wide, own_dtype if is_half else wide)
+
+    def _dropout(self, use: Use) -> Tensor | float:
+        rates = {slot: self.rate(name) for slot, name in self.names.items()} if use.drops_out else {}
+        if len(set(rates.values())) <= 1:
+            return max(rates.values(), default=0.0)
+        by_slot = [rates.get(slot, 0.0) for slot in range(use.room.adapters)]
+        return self._rates.take(by_slot, torch.float32, self._device, use)
+
+    def operands(self, use: Use) -> Operands | None:
+        if not self.stacks["a"].was_filled:
+            return None
+        format = None if use.in_plain_torch else self._format(use)
+        shapes = {"bias": (self.layer.out_features,), **({} if format else self.shapes(use.room.rank))}
+        found = take_all(self.stacks, shapes, self._device, use)
+        adapters: ByAddress | Stacked
+        if format:
+            adapters = ByAddress(self._addresses.take(format, self._device, use), (*format,))
+        else:
+            adapters = Stacked(found["a"], found["b"], self.stacked_scales(use), self._dropout(use))
+        return LinearOperands(
+            adapters, (found["bias"], self.stacked_scales(use)) if "bias" in found else None
+        )

@@ -1,0 +1,57 @@
+"""Which row of the batch each token of a layer's input belongs to, and which adapters that row uses."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ..subclassing import state_of
+
+
+class RowError(ValueError):
+    def __init__(self, layer: nn.Module, cause: str) -> None:
+        where = state_of(layer).path
+        super().__init__(f"adapter_names: cannot tell which row each token of {where} belongs to: {cause}")
+
+
+@dataclass(eq=False)
+class Rows:
+    """With one row, it holds for the whole batch."""
+
+    slots: tuple[Tensor, ...]  # each row's first adapter, then its second, ...; -1 is none
+    weights: tuple[Tensor, ...] | None = None
+    sequences: tuple[Tensor, ...] = ()  # the call's inputs whose tokens a layer may fold into the batch
+
+    def entries_in_each(self, count: int, layer: nn.Module, x: Tensor) -> int:
+        """How many of x's leading entries belong to each of so many rows."""
+        if count == 1 or (x.dim() and x.shape[0] == count):
+            return x.shape[0] // count
+        for sequence in self.sequences:
+            if x.dim() == 1 + x.is_floating_point() and x.shape[0] == count * sequence.shape[1]:
+                return sequence.shape[1]
+        shape = tuple(x.shape)
+        raise RowError(
+            layer, f"its input has shape {shape}; expected the batch on its first axis, {count} rows"
+        )
+
+    def split(self, layer: nn.Module, x: Tensor) -> Tensor:
+        """[rows, tokens] for tokens, and [rows, tokens, features] for activations."""
+        count = self.slots[0].shape[0]
+        if count != 1:
+            self.entries_in_each(count, layer, x)
+        return x.reshape(count, -1, x.shape[-1]) if x.is_floating_point() else x.reshape(count, -1)
+
+    def columns(self, device: torch.device) -> list[tuple[Tensor, Tensor | None]]:
+        """The slots and the weights of each row's first adapter, then of its second, ..."""
+        weights = [None] * len(self.slots) if self.weights is None else [w.to(device) for w in self.weights]
+        return [(slots.to(device), weights[i]) for i, slots in enumerate(self.slots)]
+
+
+def own(stack: Tensor, slots: Tensor) -> Tensor:
+    """Each row's matrix. Masking these, not the product, keeps a NaN from the other rows' gradients too."""
+    return torch.where((slots >= 0)[:, None, None], stack[slots], 0)
+
+
+def scaled(scales: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
+    scale = scales[slots][:, None, None]
+    return scale if weights is None else scale * weights[:, None, None]

@@ -1,0 +1,48 @@
+"""`generate` gives plain PEFT's logits on every architecture, whichever cache it then uses.
+
+The steps run eagerly here: what is on trial is the cache, and compiling them all would take an hour.
+"""
+
+import copy
+
+import pytest
+import torch
+
+import lora_fused
+from peft_models import adapted
+from support import LENIENT, assert_close, randint
+from tiny_architectures import ARCHITECTURES, build
+
+SETTINGS = {"max_new_tokens": 5, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+
+
+def linear_layers(model):
+    kinds = ("Linear", "Conv1D", "FalconLinear")
+    layers = {name: each for name, each in model.named_modules() if type(each).__name__ in kinds}
+    # PEFT refuses a state-space layer's out_proj.
+    return [
+        name
+        for name in layers
+        if layers[name] is not model.get_output_embeddings() and "out_proj" not in name
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_generate(name):
+    if (base := build(name)) is None:
+        pytest.skip("it cannot be built tiny")
+    tokens = randint(2, 100, 2, 7)
+    full = torch.ones_like(tokens)
+    padded = full.clone()
+    padded[0, :2] = 0
+    batches = [{"input_ids": tokens * mask, "attention_mask": mask} for mask in (full, padded)]
+    try:
+        plain = adapted(base, (4,), target_modules=linear_layers(base)[-6:])
+        wanted = [plain.generate(**batch, **SETTINGS).logits for batch in batches]
+    except Exception as error:
+        pytest.skip(f"plain PEFT fails: {error}")
+    fast = lora_fused.compile(copy.deepcopy(plain), options=LENIENT)
+    with torch.compiler.set_stance("force_eager"):
+        assert_close([fast.generate(**batch, **SETTINGS).logits for batch in batches], wanted, 1e-3)
