@@ -12,7 +12,7 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from . import embedding, generate, layer, merge, model, peers, results, rewriting, shapes, train, xla
+from . import changes, embedding, generate, layer, merge, model, peers, results, rewriting, shapes, train, xla
 from .workers import measure
 
 SECTIONS = {
@@ -35,9 +35,10 @@ SECTIONS = {
     "cpu": lambda tuned: model.jobs(model.CPU, tuned=False),
     "cpu-prepared": lambda tuned: model.jobs(model.PREPARED_CPU, tuned=False),
     "pass": lambda tuned: rewriting.jobs(),
+    "changes": lambda tuned: changes.jobs(),
     "xla": lambda tuned: xla.jobs(),
 }
-ON_CPU = {"cpu", "cpu-prepared", "pass"}
+ON_CPU = {"cpu", "cpu-prepared", "pass", "changes"}
 ON_GPU = SECTIONS.keys() - ON_CPU - {"xla"}
 PEERS = {
     "vllm": {"layer", "sweep", "merge"},

@@ -14,7 +14,7 @@ from lora_fused._cli.stand_ins import sharing_weights
 from lora_fused._cli.timing import relative_error
 
 from .results import BASE, EAGER, INDUCTOR, NO_TOKENS, OURS, TUNED_INDUCTOR
-from .timing import Step, device_ms, wall_ms
+from .timing import Step, device_ms, host_ms, wall_ms
 from .workers import Job, Variant
 from .workloads import Workload, random_models, with_adapters
 
@@ -30,7 +30,9 @@ def _compiled(workload: Workload, name: str, model: Any) -> Any:
     if name == EAGER:
         return model
     if workload.prepared and name != BASE:
-        return lora_fused.compile(sharing_weights(model), **_settings(workload, name))
+        return lora_fused.compile(
+            sharing_weights(model), max_rank=workload.max_rank, **_settings(workload, name)
+        )
     return torch.compile(model, **_settings(workload, name))
 
 
@@ -86,7 +88,9 @@ def _variants(workload: Workload, name: str, model: Any, is_cold: bool) -> list[
     def sample(step: Step = lambda: fast(**inputs, **next(turns))) -> dict[str, float]:
         cache.reset()
         ms = wall_ms(step, 25 if workload.on_graphs else 3, device)
-        return {"ms": ms, "device_ms": device_ms(step, 5, ms)} if workload.on_graphs else {"ms": ms}
+        if not workload.on_graphs:
+            return {"ms": ms}
+        return {"ms": ms, "device_ms": device_ms(step, 5, ms), "host_ms": host_ms(step, 5)}
 
     variants = [Variant(str(workload), name, sample, facts)]
     if routings[0] and workload.on_graphs and not workload.prepared:
@@ -122,7 +126,8 @@ def _processes(workload: Workload, tuned: bool) -> list[tuple[str, ...]]:
         return [(OURS,), (BASE,)]
     if workload.device == "cpu":
         return [(OURS, BASE, EAGER)]
-    return [(OURS, BASE, *[TUNED_INDUCTOR] * (tuned and not workload.unused_adapters and not workload.dora))]
+    is_usual = workload.bf16_adapters in (0, workload.adapters) and not (workload.dora or workload.max_rank)
+    return [(OURS, BASE, *[TUNED_INDUCTOR] * (tuned and is_usual))]
 
 
 def jobs(workloads: Sequence[Workload], tuned: bool) -> list[Job]:
@@ -143,9 +148,11 @@ MIX = [Workload(32, 1, 8)]
 PREFILL = [Workload(8, 1024, 1)]
 CPU = [Workload(16, 1, 1, "cpu"), Workload(16, 1, 8, "cpu")]
 PREPARED = [
-    Workload(32, 1, 8, prepared=True, bf16_adapters=True),
-    Workload(32, 1, 8, prepared=True, bf16_adapters=True, unused_adapters=120),
+    Workload(32, 1, 8, prepared=True, bf16_adapters=8),
+    Workload(32, 1, 8, prepared=True, bf16_adapters=128, unused_adapters=120),
     Workload(32, 1, 8, prepared=True),
+    Workload(32, 1, 8, prepared=True, bf16_adapters=1),
+    Workload(32, 1, 8, prepared=True, max_rank=32),
     Workload(8, 1024, 8, prepared=True),
 ]
 TOKENS = [Workload(32, 1, 1, trainable_tokens=16), Workload(32, 1, 8, prepared=True, trainable_tokens=16)]

@@ -18,7 +18,7 @@ EAGER, INDUCTOR, TUNED_INDUCTOR = "eager", "Inductor", "Inductor, tuned"
 class Measurement:
     workload: str
     variant: str
-    figures: dict[str, float]  # "ms" always; "device_ms", "error" and the compile times where they apply
+    figures: dict[str, float]  # "ms" always; the others where they apply
     kernels: dict[str, tuple[int, float]] = field(default_factory=dict)  # of one sample, if profiled
 
 
@@ -37,6 +37,7 @@ def table(measurements: list[Measurement]) -> Table:
         "x floor",
         "x ours",
         "GPU ms",
+        "host ms",
         "error",
         "cold compile, s",
         "warm",
@@ -50,6 +51,7 @@ def table(measurements: list[Measurement]) -> Table:
             ]
             formats = {
                 "device_ms": ".3f",
+                "host_ms": ".2f",
                 "error": ".1e",
                 "cold_compile_s": ".0f",
                 "warm_compile_s": ".0f",

@@ -23,10 +23,10 @@ def wall_ms(step: Step, steps: int, device: str, warm: bool = True) -> float:
     return (time.perf_counter() - start) * 1e3 / steps
 
 
-def device_ms(step: Step, steps: int, host_ms: float = 0.1) -> float:
+def device_ms(step: Step, steps: int, queueing_ms: float = 0.1) -> float:
     """The GPU's time alone: it spins first, for as long as the host needs to queue every step."""
     start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(int(host_ms * (steps + 1) * 3e6))  # in cycles, at up to 3 GHz
+    torch.cuda._sleep(int(queueing_ms * (steps + 1) * 3e6))  # in cycles, at up to 3 GHz
     step()
     start.record()
     for _ in range(steps):
@@ -34,6 +34,17 @@ def device_ms(step: Step, steps: int, host_ms: float = 0.1) -> float:
     stop.record()
     stop.synchronize()
     return start.elapsed_time(stop) / steps
+
+
+def host_ms(step: Step, steps: int) -> float:
+    """The host's time alone, to queue a step. Once that is the longer one, the GPU waits."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(steps):
+        step()
+    stop = time.perf_counter()
+    torch.cuda.synchronize()
+    return (stop - start) * 1e3 / steps
 
 
 def captured(step: Step, pool: Any = None) -> Step:

@@ -31,7 +31,8 @@ class Workload(NamedTuple):
     device: str = "cuda"
     tuned: bool = False
     prepared: bool = False  # and then the mix changes on every step
-    bf16_adapters: bool = False
+    bf16_adapters: int = 0  # so many, and the others are float32
+    max_rank: int | None = None
     unused_adapters: int = 0
     whole: bool = False
     dropout: float = 0.0
@@ -46,7 +47,10 @@ class Workload(NamedTuple):
         adapters = f"adapters {self.adapters}" + f" of {self.loaded}" * bool(self.unused_adapters)
         adapters += ", trainable tokens" * bool(self.trainable_tokens)
         how = "prepared" if self.prepared else "stock"
-        sort = "bf16 " * self.bf16_adapters + "DoRA " * self.dora
+        is_all_bf16 = self.bf16_adapters == self.loaded
+        adapters += f", {self.bf16_adapters} in bf16" * bool(self.bf16_adapters and not is_all_bf16)
+        adapters += f", max_rank {self.max_rank}" * bool(self.max_rank)
+        sort = "bf16 " * is_all_bf16 + "DoRA " * self.dora
         return f"{model}{how} {kind}, {sort}{adapters}{', tuned' * self.tuned}"
 
     @property
@@ -96,8 +100,9 @@ def with_adapters(base: Any, workload: Workload) -> Any:
     with torch.device(workload.device):
         adapted = add_random_adapters(sharing_weights(base), dict.fromkeys(names[:added], 16), **settings)
     _add_like_the_first(adapted, names[added:])
+    in_bf16 = set(names[: workload.bf16_adapters])
     for name, parameter in adapted.named_parameters():
-        if "lora_" in name and workload.bf16_adapters:
+        if "lora_" in name and in_bf16.intersection(name.split(".")):
             parameter.data = parameter.data.bfloat16()
         if "lora_magnitude_vector" in name:
             parameter.data *= 1 + torch.randn_like(parameter) / 10
