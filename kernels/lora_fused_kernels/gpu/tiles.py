@@ -14,16 +14,6 @@ def pick(values: tl.tuple, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def prefetch(address: tl.tensor, size: tl.tensor, MOST_LINES: tl.constexpr) -> None:
-    """Ask for the first of `size` bytes in the L2 cache, and wait for nothing. NVIDIA only."""
-    offsets = tl.arange(0, MOST_LINES) * 128
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }",
-        "=r,l,r", [address + offsets, (offsets < size).to(tl.int32)], tl.int32, False, 1,
-    )  # fmt: skip
-
-
-@triton.jit
 def route_tile(
     slots_ptr: tl.tensor,
     order_ptr: tl.tensor,

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from ...gpu.tiles import pick, prefetch, product_tile, route_tile
+from ...gpu.tiles import pick, product_tile, route_tile
 from .. import table
 
 _A, _B, _RANK, _FORM, _SCALE, _FIELDS = map(
@@ -66,12 +66,12 @@ def _shrink(
         own_form = _field(a_ptrs, entry, slot, _FORM) & _NARROW
         low = tl.zeros((x_rows.shape[0], BLOCK_R), tl.float32)
         for form in tl.static_range(0, 1 if WIDE == NARROW else 2 * _NARROW, _NARROW):
-            if (own_form == form) & (rank > 0):
-                stored = tl.multiple_of(address.to(tl.pointer_type(NARROW if form else WIDE)), _ALIGNMENT)
-                low = product_tile(
-                    x_rows, x_stride_k, mine, stored + r * K, 1, r < rank,
-                    start, stop, K, BLOCK_K, DTYPE, PRECISION,
-                )  # fmt: skip
+            stored = tl.multiple_of(address.to(tl.pointer_type(NARROW if form else WIDE)), _ALIGNMENT)
+            # An empty loop for the other form: with an `if` here, Triton 3.6 crashes on the gate's mask.
+            low += product_tile(
+                x_rows, x_stride_k, mine, stored + r * K, 1, r < rank,
+                start, tl.where((own_form == form) & (rank > 0), stop, start), K, BLOCK_K, DTYPE, PRECISION,
+            )  # fmt: skip
     return low
 
 
@@ -127,8 +127,6 @@ def lora_fused_shrink(
         gdc_launch_dependents()
     program = tl.program_id(0)
     sibling, worker, tile = program % SIBLINGS, program // SIBLINGS % workers, program // SIBLINGS // workers
-    if OVERLAP and WIDE is not None:  # or its trip to memory would come after that of the slots
-        prefetch(pick(a_ptrs, sibling).to(tl.int64), slot_count * _FIELDS * 8, 128)
     token, slots, group, groups = route_tile(
         slots_ptr, order_ptr, tile, tokens, row_length, slot_count, BLOCK_T
     )
@@ -250,10 +248,6 @@ def lora_fused_delta(
             own_form = _field(a_ptrs, first, slot, _FORM)
             own_scale = _field(a_ptrs, first, slot, _SCALE).to(tl.float64, bitcast=True).to(tl.float32)
         if OVERLAP and parts_ptr is not None:
-            if WIDE is not None:  # B is on its way while the shrink runs
-                row_size = rank * tl.where(own_form >= _NARROW, NARROW.itemsize, WIDE.itemsize)
-                size = (tl.minimum(stop * BLOCK_N, width) - start * BLOCK_N) * row_size
-                prefetch(address + start * BLOCK_N * row_size, size, 512)
             gdc_wait()
         lows: tl.tuple = ()
         for layer in tl.static_range(STACK):
