@@ -4,6 +4,7 @@ import copy
 import json
 import threading
 import warnings
+from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
@@ -33,6 +34,17 @@ def replace_block(model):
     layer(model).lora_B["a1"].weight.data.mul_(3)
 
 
+class Halving(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) / 2
+
+
+def hook_after_clearing(model):
+    layer(model).lora_B["a0"]._forward_hooks = OrderedDict()
+    logits(model)
+    doubling(layer(model).lora_B["a0"])
+
+
 CHANGES = {
     "a replaced block": replace_block,
     "an unwrapped layer": lambda m: setattr(
@@ -44,6 +56,8 @@ CHANGES = {
     "a hook on A": lambda m: doubling(layer(m).lora_A["a0"]),
     "a hook on dropout": lambda m: doubling(layer(m).lora_dropout["a1"]),
     "a forward on A": lambda m: setattr(layer(m).lora_A["a0"], "forward", lambda x: x[..., :4]),
+    "a hook after all were cleared": hook_after_clearing,
+    "another class for B": lambda m: setattr(layer(m).lora_B["a0"], "__class__", Halving),
     "a bias on A": lambda m: setattr(layer(m).lora_A["a0"], "bias", nn.Parameter(randn(4))),
     "a parametrised B": lambda m: parametrize.register_parametrization(
         layer(m).lora_B["a0"], "weight", nn.Tanh()

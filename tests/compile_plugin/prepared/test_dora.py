@@ -137,8 +137,23 @@ def a_base_weight_is_replaced(model, batch):
     base.weight = torch.nn.Parameter(base.weight.detach() * 2, requires_grad=False)
 
 
+def a_weight_moves_within_its_memory(model, batch):
+    weight = model.get_base_model().model.layers[0].mlp.down_proj.lora_B["a0"].weight
+    both = torch.stack([weight.data, weight.data * 3])
+    weight.data = both[0]
+    with torch.no_grad():
+        model(**batch)
+    weight.data = both[1]
+
+
 @pytest.mark.parametrize(
-    "change", [a_call_between_forward_and_backward, only_the_base_trains, a_base_weight_is_replaced]
+    "change",
+    [
+        a_call_between_forward_and_backward,
+        only_the_base_trains,
+        a_base_weight_is_replaced,
+        a_weight_moves_within_its_memory,
+    ],
 )
 def test_norms_follow_changes_that_no_version_counts(change):
     plain, batch = dora_llama(), prompt()

@@ -1,7 +1,7 @@
 """Seeing changes that nothing announces: to modules, to where tensors lie, and to what they hold.
 
-A call looks at thousands of objects, so each probe is a function in C that is mapped over a list, and
-only a hash of its answers is compared.
+A call looks at thousands of objects, and pays mostly for the memory that it touches. So each probe is a
+function in C that is mapped over a list, and one with a gate is asked only after that gate's count has moved.
 """
 
 import itertools
@@ -17,19 +17,30 @@ from ..._compat import dynamo, eager, xla
 
 Key = TypeVar("Key", bound=Hashable)
 Probe = Callable[[Any], Hashable]
+Gate = Callable[[], int] | None
 
 # Whoever finds a storage written flags it anew, and notes that here for its other watchers.
-_writes: weakref.WeakKeyDictionary[object, dict[str, object]] = weakref.WeakKeyDictionary()
+_writes: weakref.WeakKeyDictionary[object, dict[str, int]] = weakref.WeakKeyDictionary()
+_serial, _last_write = itertools.count(1), 0
+
+
+def _note_write(writes: dict[str, int]) -> None:
+    global _last_write
+    writes["last"] = _last_write = next(_serial)
 
 
 def distrust_contents() -> None:
     """On a GPU, a fused optimiser leaves no trace in what it writes. So each backward pass calls this."""
     for writes in list(_writes.values()):
-        writes["last"] = object()
+        _note_write(writes)
 
 
-_has_hooks: Probe = bool  # asked only after some hook was registered, on whatever module
-_serial = itertools.count()
+def _writes_noted() -> int:
+    return _last_write
+
+
+def _hooks_made() -> int:
+    return RemovableHandle.next_id
 
 
 def _never_the_same(_: object) -> int:
@@ -40,49 +51,56 @@ class Snapshot:
     """Objects, and what probing each one gave."""
 
     def __init__(self, parts: Iterable["Snapshot"] = ()) -> None:
-        self._items: dict[Probe, list[Any]] = defaultdict(list)
-        self._seen: dict[Probe, list[Hashable]] = defaultdict(list)
-        self._digests: dict[Probe, int] = {}
-        self._hooks_made = -1  # when the empty dicts of hooks were last found empty
+        self._items: dict[tuple[Probe, Gate], list[Any]] = defaultdict(list)
+        self._seen: dict[tuple[Probe, Gate], list[Hashable]] = defaultdict(list)
+        self._digests: dict[tuple[Probe, Gate], int] = {}
+        self._counts: dict[Gate, int] = {}  # when it was last found to hold
         for part in parts:
             self.include(part)
 
     def include(self, other: "Snapshot") -> None:
-        for probe, items in other._items.items():
-            self._items[probe] += items
-            self._seen[probe] += other._seen[probe]
+        for key, items in other._items.items():
+            self._items[key] += items
+            self._seen[key] += other._seen[key]
 
     def holds(self) -> bool:
-        self._digests = self._digests or {probe: hash(tuple(seen)) for probe, seen in self._seen.items()}
-        hooks_made = RemovableHandle.next_id
-        for probe, items in self._items.items():
-            is_needed = probe is not _has_hooks or hooks_made != self._hooks_made
-            if is_needed and hash(tuple(map(probe, items))) != self._digests[probe]:
+        self._digests = self._digests or {key: hash(tuple(seen)) for key, seen in self._seen.items()}
+        counts: dict[Gate, int] = {gate: gate() for gate in (_hooks_made, _writes_noted)}
+        for (probe, gate), items in self._items.items():
+            is_needed = gate is None or counts[gate] != self._counts.get(gate)
+            if is_needed and hash(tuple(map(probe, items))) != self._digests[probe, gate]:
                 return False
-        self._hooks_made = hooks_made
+        self._counts = counts
         return True
 
-    def _note(self, item: object, *probes: Probe) -> None:
+    def _note(self, item: object, *probes: Probe, gate: Gate = None) -> None:
         for probe in probes:
-            self._items[probe].append(item)
-            self._seen[probe].append(probe(item))
+            self._items[probe, gate].append(item)
+            self._seen[probe, gate].append(probe(item))
 
-    def dicts(self, *dicts: dict[Any, Any]) -> None:
+    def dicts(self, *dicts: dict[Any, Any], gate: Gate = None) -> None:
         for each in dicts:
-            self._note(each, dynamo.dict_version())
+            self._note(each, dynamo.dict_version() if each else len, gate=gate)
 
     def lists(self, *lists: object) -> None:
         for each in lists:
             self._note(each, *[tuple] * isinstance(each, list))
 
     def hooks(self, *modules: nn.Module) -> None:
-        for hooks in (each for module in modules for each in eager.hooks_of(module)):
-            self._note(hooks, dynamo.dict_version() if hooks else _has_hooks)
+        """Whether they have any."""
+        for module in modules:
+            self._note(module, eager.has_hooks, gate=None if eager.has_hooks(module) else _hooks_made)
 
     def modules(self, *modules: nn.Module) -> None:
-        """Their attributes, their hooks and which parameters they have."""
+        """Their classes, their attributes, their hooks and which parameters they have."""
         self.hooks(*modules)
-        self.dicts(*map(vars, modules), *filter(None, map(eager.parameters_of, modules)))
+        self.dicts(*filter(None, map(eager.parameters_of, modules)))
+        for module, attributes in zip(modules, map(vars, modules), strict=True):
+            self._note(module, type)
+            if type(module) in (nn.Linear, nn.Identity) and "forward" not in attributes:
+                self._note(attributes, len)  # only a new attribute changes what these compute
+            else:
+                self.dicts(attributes)
 
     def places(self, *tensors: Tensor | None) -> None:
         """Where they lie, which assigning to `.data` changes."""
@@ -103,19 +121,20 @@ class Snapshot:
             if tensor.device.type == "xla":
                 self.places(tensor)
             elif eager.owns_memory(tensor):
-                writes = _writes.setdefault(tensor.untyped_storage(), {})
+                writes = _writes.setdefault(storage := tensor.untyped_storage(), {})
+                self._note(tensor, *[Tensor.storage_offset] * (tensor.nbytes < storage.nbytes()))
                 if not eager.is_unwritten()(tensor):
-                    writes["last"] = object()
+                    _note_write(writes)
                 if not eager.mark_unwritten(tensor) or (tensor.is_leaf and tensor.grad is not None):
                     self._note(tensor, _never_the_same)
                 else:
                     self._note(tensor, eager.is_unwritten(), eager.storage_address())
-                    self.dicts(writes)
+                    self.dicts(writes, gate=_writes_noted)
 
     def forgive_reads(self) -> None:
         """Handing an address to a kernel counts as a write, so this follows each call."""
         is_unwritten = eager.is_unwritten()
-        for tensor in itertools.filterfalse(is_unwritten, self._items.get(is_unwritten, ())):
+        for tensor in itertools.filterfalse(is_unwritten, self._items.get((is_unwritten, None), ())):
             eager.mark_unwritten(tensor)
 
 
