@@ -57,7 +57,7 @@ def projection(
     )
 
 
-def by_address(p, ranks, narrow=None):
+def by_address(p, ranks, narrow=None, scales=(1.0, 2.0, 4.0)):
     """A banked projection whose slots are cut to these ranks, the same through tables, and those tables.
 
     A rank of 0 leaves its slot empty. Odd slots are stored in `narrow`.
@@ -66,7 +66,7 @@ def by_address(p, ranks, narrow=None):
     tables = [Table(len(ranks), Format(room, wide, narrow or wide), p.x.device) for _ in p.a]
     for table, a, b in zip(tables, p.a, p.b, strict=True):
         for slot, rank in enumerate(ranks):
-            dtype, scale = table.format[1 + slot % 2], 2.0 ** (slot % 3)
+            dtype, scale = table.format[1 + slot % 2], scales[slot % len(scales)]
             own_a, own_b = (
                 each.to(dtype).clone() for each in (a[slot, :rank], b[slot, :, :rank].contiguous())
             )

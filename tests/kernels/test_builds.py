@@ -107,6 +107,8 @@ def build_everything(name):
         launches.project(p)
         launches.project(by_address(projection(tokens=32, ranks=(32, 32), **sizes), (8, 3), dtype)[1])
         if dtype == adapter_dtype:
+            p = projection(ranks=(20, 20), extras=True, dtype=dtype, device="cpu")  # odd sizes, with gates
+            launches.project(by_address(p, (8, 3))[1])
             p = projection(tokens=4096, row_length=512, ranks=(16, 16), **sizes)
             launches.project(p._replace(weights=[]))
             low = p.x.new_empty(4096, 16)

@@ -95,6 +95,11 @@ def test_adapters_by_address_in_any_rank_and_dtype(run, settings, dtype, wide, n
     check(run, stored=stored, ranks=(20,) * 6, dtype=dtype, adapter_dtype=wide, **settings)
 
 
+@pytest.mark.parametrize("narrow", [F32, F16], ids=str)
+def test_adapters_by_address_that_are_alike(narrow):
+    check(through_the_op, stored=((2, 2, 2), narrow, [2.0]), dtype=F16, adapter_dtype=F32, extras=True)
+
+
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @pytest.mark.parametrize("slots", [(2, 0, 1, 0, 2), (2, 1, 1, 2, 1), (2, 0, 0, 2, 0)], ids=str)
 def test_a_few_tokens_that_all_have_an_adapter(slots, dtype):

@@ -15,6 +15,7 @@ from .reference import for_each_token, gate_for_each_token
 
 _MOST_TOKENS_TO_PAD = 16
 _MOST_TOKENS_TO_REMEMBER = 1024
+_MOST_BYTES_TO_STACK = 2**17  # of one matrix
 
 
 class Groups:
@@ -99,7 +100,7 @@ class _Padded:
     @staticmethod
     def suits(p: Projection, groups: Groups) -> bool:
         """It saves the calls' overhead, which matters only for small groups."""
-        if not p.banked or not groups.slots or any(bias is not None for bias in p.b_biases):
+        if not (p.banked or p.tables) or not groups.slots or any(bias is not None for bias in p.b_biases):
             return False
         span = groups.slots[-1] + 1 - groups.slots[0]
         return max(groups.sizes) <= _MOST_TOKENS_TO_PAD and span <= 2 * len(groups.slots)
@@ -110,14 +111,35 @@ class _Padded:
     def _in_span(self, bank: Tensor) -> Tensor:
         return bank if self._span == slice(0, bank.shape[0]) else bank[self._span]
 
-    def add_into(self, out: Tensor, sibling: int) -> None:
+    @functools.cached_property
+    def _one_by_one(self) -> "_OneByOne":
+        return _OneByOne(self._p, self._groups)
+
+    def _banks(self, sibling: int) -> tuple[Tensor, Tensor, float] | None:
+        """A table's adapters are copied into banks if they are alike, and small enough to repay it."""
         p = self._p
-        a, b = (_cast(self._in_span(bank[sibling]), p.adapter_dtype) for bank in (p.a, p.b))
+        if not p.tables:
+            return self._in_span(p.a[sibling]), self._in_span(p.b[sibling]), 1.0
+        found = table.read(p.tables[sibling], list(range(self._span.start, self._span.stop)))
+        if None in found:
+            return None
+        a, b, scales = zip(*found, strict=True)
+        is_small = max(a[0].nbytes, b[0].nbytes) <= _MOST_BYTES_TO_STACK
+        are_alike = len(set(scales)) == len(set(map(Tensor.size, a))) == 1
+        return (torch.stack(a), torch.stack(b), scales[0]) if is_small and are_alike else None
+
+    def add_into(self, out: Tensor, sibling: int) -> None:
+        p, banks = self._p, self._banks(sibling)
+        if banks is None:
+            self._one_by_one.add_into(out, sibling)
+            return
+        a, b, scale = _cast(banks[0], p.adapter_dtype), _cast(banks[1], p.adapter_dtype), banks[2]
         low = torch.bmm(self._x, a.mT)
         if (gate := p.gates[sibling]) is not None:
             by_slot = gate.dim() == 3 and gate.shape[1] == 1
-            _gate_in_place(low, self._in_span(gate) if by_slot else self._pad(_by_token(gate, p)))
-        delta = torch.baddbmm(low.new_empty(()), low, b.mT, beta=0, alpha=p.scales[sibling])
+            gate = self._in_span(gate) if by_slot else self._pad(_by_token(gate, p))
+            _gate_in_place(low, gate[..., : low.shape[2]])
+        delta = torch.baddbmm(low.new_empty(()), low, b.mT, beta=0, alpha=scale * p.scales[sibling])
         if self._places.shape[0] == out.shape[0]:  # every token has an adapter, so nothing is scattered
             out.add_(delta.flatten(0, 1).index_select(0, self._groups.places_by_token))
         else:
