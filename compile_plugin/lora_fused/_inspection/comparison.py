@@ -43,9 +43,7 @@ def compare(excerpt: Excerpt, inputs: Sequence[Any]) -> tuple[list[Verdict], lis
         for i, fake in enumerate(fakes)
         if trains and getattr(fake, "requires_grad", False) and old_inputs[i].users and new_inputs[i].users
     ]
-    original = edited(_without_dropout(excerpt.before), off_xla)
-    for node in original.find_nodes(op="call_function", target=add_adapters):
-        node.target = reference.add_adapters  # or our kernel would be its own judge
+    original = as_reference(_without_dropout(excerpt.before))
     on_device = [
         value.to(fake.device) if isinstance(fake, Tensor) and fake.device.type == "xla" else value
         for value, fake in zip(inputs, fakes, strict=True)
@@ -134,14 +132,21 @@ def _may_round_matmuls(tensor: Tensor) -> bool:
     return backend.matmul.fp32_precision in ("tf32", "bf16")
 
 
-def edited(graph: fx.Graph, change: Callable[[Any], Any]) -> fx.Graph:
+def _edited(graph: fx.Graph, change: Callable[[Any], Any]) -> fx.Graph:
     """Apply `change` to every argument, in place."""
     for node in graph.nodes:
         node.args, node.kwargs = (fx.node.map_aggregate(each, change) for each in (node.args, node.kwargs))
     return graph
 
 
-def off_xla(argument: Any) -> Any:
+def as_reference(graph: fx.Graph) -> fx.Graph:
+    """In place. A prepared layer calls our kernel, which must not be its own judge."""
+    for node in graph.find_nodes(op="call_function", target=add_adapters):
+        node.target = reference.add_adapters
+    return _edited(graph, _off_xla)
+
+
+def _off_xla(argument: Any) -> Any:
     """torch_xla's lazy results can be wrong beside `openxla`'s, so references run on the CPU."""
     if isinstance(argument, str):
         return "cpu" if argument.partition(":")[0] == "xla" else argument
@@ -165,7 +170,7 @@ def _doubled(value: Any) -> Any:
 
 
 def _in_float64(graph: fx.Graph) -> fx.Graph:
-    graph = edited(copy.deepcopy(graph), _doubled)
+    graph = _edited(copy.deepcopy(graph), _doubled)
     for node in graph.nodes:
         is_float = isinstance(example(node), Tensor) and example(node).is_floating_point()
         if node.op == "call_method" and node.target in ("float", "half", "bfloat16"):

@@ -17,7 +17,7 @@ from lora_fused_patterns.excerpts import Excerpt
 from lora_fused_patterns.graphs import parts_of
 from lora_fused_patterns.torch_internals import example, is_fake, storage_id
 
-from .comparison import ReplacementError, Verdict, compare, edited, off_xla
+from .comparison import ReplacementError, Verdict, as_reference, compare
 from .graphs import Check, Graph, snapshot
 
 _log = logging.getLogger("lora_fused")
@@ -73,7 +73,7 @@ class _Rehearsal:
         self._written = {memory for part in parts.values() for memory in _written_memory(part)}
         nodes = {name: list(part.graph.nodes) for name, part in parts.items()}
         for part in parts.values():
-            edited(part.graph, off_xla)
+            as_reference(part.graph)
         for name, part in parts.items():
             for position, node in enumerate(nodes[name]):
                 if node.op == "get_attr" or (node.op == "placeholder" and not name):
