@@ -73,6 +73,18 @@ def fsdp():
         assert report.counts["lora"] == 3, report
 
 
+def dora_under_fsdp():
+    plain, tokens = llama(target_modules=["v_proj"], use_dora=True).train(), prompt(4)["input_ids"]
+    model = fully_shard(lora_fused.prepare(copy.deepcopy(plain)), mesh=init_device_mesh("cpu", (2,)))
+    for each in (model, plain):
+        optimiser = torch.optim.SGD([p for p in each.parameters() if p.requires_grad], lr=0.5)
+        for _ in range(2):
+            step(each, tokens)
+            optimiser.step()
+            optimiser.zero_grad()
+    assert_close(step(model, tokens), step(plain, tokens))
+
+
 def tensor_parallel():
     def mlp(x, up, up_a, up_b, down, down_a, down_b, bias):
         hidden = (F.linear(x, up) + F.linear(F.linear(x, up_a), up_b) * 0.5).tanh()
@@ -102,7 +114,7 @@ def tensor_parallel():
     assert [check.gradient_error < 1e-5 for check in report.checks] == [True] * 2
 
 
-CHECKS = (ddp, fsdp, tensor_parallel)
+CHECKS = (ddp, fsdp, dora_under_fsdp, tensor_parallel)
 
 
 @pytest.fixture(scope="module")

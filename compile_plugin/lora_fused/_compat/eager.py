@@ -1,7 +1,7 @@
 """The private names of torch's tensors, modules and autograd."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,18 @@ def has_hooks(module: nn.Module) -> bool:
     return any(hooks_of(module))
 
 
+def kinds_of_hooks(module: nn.Module) -> tuple[bool, ...]:
+    return tuple(map(bool, hooks_of(module)))
+
+
+def has_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+def is_under_fsdp(module: nn.Module) -> bool:
+    return bool(vars(module).get("_is_fsdp_managed_module"))
+
+
 def owns_memory(tensor: Tensor) -> bool:
     """Strided, and neither a subclass nor one of torch.func's wrappers."""
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
@@ -44,7 +56,7 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 def mark_unwritten(tensor: Tensor) -> bool:
     """Flag its storage as copy-on-write, if that can be done. With no other owner, nothing is ever copied.
 
-    Whatever then asks to write there clears the flag, through any alias. So does `data_ptr`.
+    Whatever then asks to write there clears the flag, through any tensor. So does `data_ptr`.
     """
     lazy_clone = private("torch:_lazy_clone")
     try:
@@ -67,6 +79,16 @@ def leaves(tree: object) -> list[Any]:
     return private("torch.utils._pytree:tree_leaves")(tree)
 
 
+def tensors_in(tree: object, depth: int = 2) -> Iterator[Tensor]:
+    """Also in the attributes of objects that pytree does not know, such as plain dataclasses."""
+    for leaf in leaves(tree):
+        if isinstance(leaf, Tensor):
+            yield leaf
+        elif depth and not callable(leaf):
+            names = [*getattr(leaf, "__dict__", ()), *getattr(leaf, "__slots__", ())]
+            yield from tensors_in([getattr(leaf, name, None) for name in names], depth - 1)
+
+
 def map_leaves(fn: Callable[[Any], object], tree: object) -> Any:
     return private("torch.utils._pytree:tree_map")(fn, tree)
 
@@ -86,6 +108,10 @@ def next_autograd_node() -> int:
 def was_made_since(node: Node, first: int) -> bool:
     is_leaf = isinstance(node, private("torch._C:_functions.AccumulateGrad"))
     return not is_leaf and node._sequence_nr() >= first
+
+
+def after_this_backward(fn: Callable[[], None]) -> None:
+    private("torch.autograd:Variable._execution_engine").queue_callback(fn)
 
 
 def running_autograd_node() -> Node | None:

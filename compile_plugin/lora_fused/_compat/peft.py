@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from peft import PeftModel
+from peft import LoraModel, PeftModel
 from torch import Tensor, nn
 
 from . import importing, private, require
@@ -35,6 +35,13 @@ def down_to_core(model: nn.Module) -> list[nn.Module]:
     if isinstance(model, PeftModel):
         return [model, *down_to_core(model.base_model)]
     return [model, model.model] if isinstance(model, BaseTuner) else [model]
+
+
+def hooks_only_carry_arguments(model: nn.Module) -> bool:
+    """Of its `_enable_peft_forward_hooks`. X-LoRA's, for one, runs the model a first time."""
+    tuner, name = model.base_model if isinstance(model, PeftModel) else model, "_enable_peft_forward_hooks"
+    plain = getattr(type(tuner), "_plain_class", type(tuner))
+    return getattr(plain, name, None) is getattr(LoraModel, name)
 
 
 def is_adapted(module: nn.Module) -> bool:

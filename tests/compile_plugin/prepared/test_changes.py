@@ -20,12 +20,16 @@ import lora_fused
 from graph_runs import no_compile
 from lora_fused._compat import private
 from lora_fused._prepared.kinds.linear import LinearLora
-from peft_models import MIX, assert_same_steps, layer, logits, saved_adapter, small, twins
+from peft_models import MIX, assert_same_steps, base_llama, layer, logits, saved_adapter, small, twins
 from support import DEVICE, LENIENT, QUICK, assert_close, randn
 
 
 def doubling(module):
     return module.register_forward_hook(lambda module, inputs, out: out * 2)
+
+
+def write_to_b(layer, inputs):
+    layer.lora_B["a0"].weight.data.mul_(0.5)
 
 
 def replace_block(model):
@@ -51,6 +55,7 @@ CHANGES = {
         m.get_base_model().model.layers[0].self_attn, "v_proj", layer(m).base_layer
     ),
     "a hook on a layer": lambda m: doubling(layer(m)),
+    "a hook that writes to B": lambda m: layer(m).register_forward_pre_hook(write_to_b),
     "a hook on a base layer": lambda m: doubling(layer(m).base_layer),
     "a hook on a norm": lambda m: doubling(m.get_base_model().model.norm),
     "a hook on A": lambda m: doubling(layer(m).lora_A["a0"]),
@@ -102,7 +107,9 @@ def test_a_hook_on_all_modules():
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"use_dora": True}, {"target_modules": ["v_proj", "embed_tokens"]}], ids=str
+    "settings",
+    [{}, {"use_dora": True}, *({"target_modules": ["embed_tokens"], "ranks": own} for own in ([4], [4, 2]))],
+    ids=str,
 )
 def test_a_scale_written_in_place(settings):
     def steps(model):
@@ -152,6 +159,28 @@ def test_one_change_stores_one_slot(tmp_path, monkeypatch):
         change()
         logits(model, MIX)
         assert stored == wanted
+
+
+@torch.inference_mode()
+def test_loading_into_a_model_that_was_built_in_inference_mode(tmp_path):
+    folder, plain = saved_adapter(tmp_path, 4, target_modules=["v_proj"]), small()
+    fast = lora_fused.prepare(copy.deepcopy(plain), max_adapters=5)
+    for model in (fast, plain):
+        model.load_adapter(folder, "new")
+        model.load_adapter(folder, "new")
+        model.add_weighted_adapter(["a0", "a2"], [0.5, 0.5], "both", combination_type="cat")
+    names = ["new", "both", *MIX[:3]]
+    assert_close(logits(fast, names), logits(plain, names))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_tuner_that_computes_in_its_hooks(tmp_path):
+    small((4, 4)).save_pretrained(tmp_path)
+    adapters = {str(i): str(tmp_path / f"a{i}") for i in range(2)}
+    config = peft.XLoraConfig(task_type="CAUSAL_LM", hidden_size=48, adapters=adapters)
+    model = peft.get_peft_model(base_llama(use_cache=False).to(DEVICE), config).eval()
+    want = logits(model)
+    assert_close(logits(lora_fused.prepare(model)), want)
 
 
 def cut_pissa_file(folder):

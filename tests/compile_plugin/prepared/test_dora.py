@@ -6,11 +6,12 @@ import pytest
 import torch
 import transformers
 from peft import LoraConfig
+from torch.nn.utils import prune
 
 import lora_fused
 from graph_runs import no_compile
 from lora_fused._prepared.kinds import dora
-from peft_models import adapted, assert_same_logits, llama, prompt, twins
+from peft_models import adapted, assert_same_logits, layer, llama, prompt, twins
 from support import DEVICE, assert_close, called
 
 TARGETS = ["q_proj", "v_proj", "down_proj"]
@@ -164,6 +165,24 @@ def test_norms_follow_changes_that_no_version_counts(change):
         change(model, batch)
     with torch.no_grad():
         assert_same_logits(fast, plain)
+
+
+def test_kernels_that_read_a_lone_adapter_do_not_count_as_writing(no_grad, computed):
+    plain = moved(llama(use_dora=True, target_modules=["v_proj"]))
+    fast = lora_fused.compile(copy.deepcopy(plain), mode="reduce-overhead")
+    for _ in range(5):
+        assert_same_logits(fast, plain)
+    assert len(computed) == 1
+
+
+def test_a_pruned_base(no_grad):
+    plain = dora_llama()
+    fast = lora_fused.prepare(copy.deepcopy(plain))
+    with pytest.warns(UserWarning, match="its base weight is computed on each call"):
+        for _ in range(3):
+            for model in (fast, plain):
+                prune.l1_unstructured(layer(model).base_layer, "weight", 0.4)
+            assert_same_logits(fast, plain)
 
 
 def test_transposed_weights(no_grad):

@@ -10,6 +10,7 @@ import transformers
 
 import lora_fused
 from graph_runs import no_compile, recordings
+from lora_fused._prepared.call.inventory import Inventory
 from peft_models import MIX, adapted, assert_same_steps, base_llama, layer, llama, small, twins
 from support import DEVICE, QUICK, randint
 
@@ -47,6 +48,27 @@ def test_a_new_mix_compiles_and_records_nothing(settings):
             for names in (MIX[::-1], sorted(MIX)):
                 assert_same_tokens(fast, plain, padded(), adapter_names=names, **settings)
         assert recorded() == (1 if DEVICE == "cuda" else 2)  # on a GPU, the prompt is not recorded
+
+
+def test_it_looks_for_changes_once_unless_the_users_code_runs_between_steps(monkeypatch):
+    plain, looks, keep_up = small(), [], Inventory.keep_up
+    fast = lora_fused.prepare(copy.deepcopy(plain))
+    monkeypatch.setattr(Inventory, "keep_up", lambda *args: looks.append(1) or keep_up(*args))
+    assert_same_tokens(fast, plain, padded(), adapter_names=MIX)
+    assert len(looks) == 1
+    monkeypatch.undo()
+
+    def steps(model):
+        def rebind(*_):
+            layer(model).lora_B["a0"].weight.data = layer(model).lora_B["a0"].weight.data * -1.5
+
+        settings = padded() | {"output_logits": True, "return_dict_in_generate": True}
+        processed = model.generate(**settings, logits_processor=[lambda _, scores: rebind() or scores])
+        with model.get_base_model().register_forward_hook(rebind):
+            return processed.logits, model.generate(**settings).logits
+
+    with torch.compiler.set_stance("force_eager"):
+        assert_same_steps(steps)
 
 
 def test_varying_prompts_take_a_few_graphs_on_any_thread():

@@ -1,16 +1,18 @@
 """Each of PEFT's parameters gets the gradient that plain PEFT gives it."""
 
 import copy
+import dataclasses
 import functools
 
 import pytest
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lora_fused
 from lora_fused._prepared.store import stacks
-from peft_models import llama, prompt, twins
-from support import assert_close, needs_compiled_checkpoints, needs_gpu
+from peft_models import adapted, llama, prompt, twins
+from support import assert_close, needs_compiled_checkpoints, needs_gpu, randn
 
 
 def loss(model, tokens, **routing):
@@ -88,6 +90,64 @@ def test_a_scale_that_changes_before_backward_leaves_the_gradient_alone():
         value = loss(model, tokens)
         model.get_base_model().model.layers[0].mlp.up_proj.set_scale("a0", 9.0)
         (value + loss(model, tokens)).backward()
+    assert_close(gradients(fast), gradients(plain))
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_a_teacher_that_is_swapped_in_before_backward(use_dora):
+    plain, tokens = llama((4, 4), target_modules=["v_proj"], use_dora=use_dora).train(), prompt()["input_ids"]
+    fast, _ = twins(plain)
+    for model in (fast, plain):
+        value, trained = loss(model, tokens), [p.data for p in model.parameters() if p.requires_grad]
+        for weight in trained:
+            weight.mul_(0.5)
+        loss(model, tokens)
+        for weight in trained:
+            weight.mul_(2)
+        value.backward()
+    assert_close(gradients(fast), gradients(plain))
+
+
+@dataclasses.dataclass
+class Result:
+    loss: torch.Tensor
+
+
+class Checkpointed(nn.Module):
+    def __init__(self, returns):
+        super().__init__()
+        self.linear, self.returns = nn.Linear(8, 8), returns
+
+    def forward(self, x):
+        self.loss = checkpoint(self.linear, x, use_reentrant=True).square().sum()
+        return Result(self.loss) if self.returns else None
+
+
+@pytest.mark.parametrize("returns", [True, False])
+def test_a_checkpoint_whose_loss_is_in_no_known_container(returns):
+    plain, x = adapted(Checkpointed(returns), (2, 3), target_modules=["linear"]), randn(3, 8).requires_grad_()
+    fast = lora_fused.prepare(copy.deepcopy(plain))
+    fast(x, adapter_names=["a1"] * 3)
+    if not returns:
+        with pytest.raises(RuntimeError, match="cannot tell which call's adapter_names"):
+            fast.loss.backward()
+        return
+    fast.loss.backward()
+    got, x.grad = x.grad, None
+    plain.set_adapter("a1")
+    plain(x).loss.backward()
+    assert_close(got, x.grad)
+
+
+def test_a_submodule_trains_alone_after_a_mixed_step():
+    plain, tokens = llama((4, 4), target_modules=["v_proj"]).train(), prompt(2)["input_ids"]
+    plain.gradient_checkpointing_enable()
+    fast = lora_fused.prepare(copy.deepcopy(plain))
+    value = loss(fast, tokens, adapter_names=["a0", "a1"])
+    value.backward()
+    for model in (fast, plain):
+        model.zero_grad()
+        model.get_base_model().model(tokens).last_hidden_state.sin().sum().backward()
     assert_close(gradients(fast), gradients(plain))
 
 

@@ -96,6 +96,13 @@ def test_a_refused_call_leaves_the_model_compiled():
         assert_close(fast(**batch).logits, plain(**batch).logits)
 
 
+def test_the_trial_of_a_square_batch_leaves_batch_norms_alone():
+    plain = adapted(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), (2, 2), target_modules=["0"]).train()
+    fast, x = lora_fused.prepare(copy.deepcopy(plain)), randn(4, 4)
+    assert_close(fast(x, adapter_names=["a0"] * 4), plain(x))
+    assert_close(fast.state_dict(), plain.state_dict())
+
+
 def encoder_layer(*targets):
     return adapted(
         nn.TransformerEncoderLayer(16, 2, 24, dropout=0, batch_first=True), (2, 2), target_modules=targets

@@ -60,21 +60,21 @@ class KeptLayer(StaticLayer):
             tensor.copy_(tensor.index_select(0, beam_idx.to(tensor.device)))
 
 
-class State(enum.Enum):
+class Condition(enum.Enum):
     FIXED = enum.auto()  # or there is no cache
     GROWING = enum.auto()
     UNALLOCATED = enum.auto()
 
 
-def state_of(layers: Sequence[CacheLayer | None]) -> State:
+def condition_of(layers: Sequence[CacheLayer | None]) -> Condition:
     # A sliding window counts in a Python int, and each value of that would be a CUDA graph of its own.
     if not all(type(layer) in (StaticLayer, KeptLayer) for layer in layers):
-        return State.GROWING
+        return Condition.GROWING
     # A layer that shares another's keys and values never has any.
     return (
-        State.FIXED
+        Condition.FIXED
         if not layers or any(layer and layer.is_initialized for layer in layers)
-        else State.UNALLOCATED
+        else Condition.UNALLOCATED
     )
 
 

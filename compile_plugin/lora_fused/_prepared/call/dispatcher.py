@@ -14,7 +14,6 @@ from ... import _recompiles
 from ..._compat import eager, frames, peft
 from ..._compat.transformers import cache_layers_in
 from ..._inspection.recording import listening_reports
-from ..store.watch import distrust_contents
 from ..subclassing import plain_forward
 from . import caches, notices, planner
 from .inventory import Inventory
@@ -160,18 +159,21 @@ class Dispatcher:
                 "a scale or a switch changes during the forward, so PEFT's own code runs from there on"
             )
         self._ownership.has_seen_rows |= call.mix is not None and len(call.mix) > 1
-        self.inventory.forgive_reads(names_in(call.mix) if call.mix else self.inventory.active)
+        if not call.is_settled:
+            self.forgive_reads(call)
         if eager.next_autograd_node() != first_node and not call.generates:
-            results = [each for each in eager.leaves(outputs) if isinstance(each, Tensor) and each.grad_fn]
+            results = [each for each in eager.tensors_in(outputs) if each.grad_fn]
             self.inventory.board.attach(routing, results, first_node)
-            _before_backward(results, routing.stacked)
         return outputs
+
+    def forgive_reads(self, call: Call) -> None:
+        self.inventory.forgive_reads(names_in(call.mix) if call.mix else self.inventory.active)
 
     def _run(
         self, call: Call, module: nn.Module, tracer: frames.Tracer, args: Sequence[object], kwargs: Kwargs
     ) -> object:
         layers = cache_layers_in((*args, *kwargs.values()))
-        runner, state = self.runner, caches.state_of(layers)
+        runner, cache = self.runner, caches.condition_of(layers)
         if call.eager or (runner is None and not tracer):
             outputs = plain_forward(module)(module, *args, **kwargs)
         elif tracer or runner is None:
@@ -180,13 +182,13 @@ class Dispatcher:
         else:
             purpose, device = Purpose.FORWARD, self.inventory.device
             if call.generates:
-                is_step = layers and state is not caches.State.UNALLOCATED and _is_one_token(kwargs)
+                is_step = layers and cache is not caches.Condition.UNALLOCATED and _is_one_token(kwargs)
                 purpose = Purpose.STEP if is_step else Purpose.PROMPT
             keep: Callable[[object], object] | None = None
-            if state is caches.State.FIXED and device.type == "cuda" and runner.uses_graphs(purpose):
+            if cache is caches.Condition.FIXED and device.type == "cuda" and runner.uses_graphs(purpose):
                 keep = functools.partial(caches.with_own_memory, given=kwargs)
             outputs = runner.run(purpose, keep, device, self.inventory.has_hooks, module, args, kwargs)
-        if state is caches.State.UNALLOCATED:
+        if cache is caches.Condition.UNALLOCATED:
             caches.pin(layers)
         return outputs
 
@@ -208,21 +210,6 @@ def _without_fused_encoders(is_wanted: bool) -> Iterator[None]:
     finally:
         if was_on:
             torch.backends.mha.set_fastpath_enabled(True)
-
-
-def _before_backward(results: Sequence[Tensor], stacked: Sequence[Tensor]) -> None:
-    """Autograd saves our stacks, so it cannot see a write to the weights themselves."""
-    versions = list(map(eager.version_of, stacked))
-
-    def check(_: object) -> None:
-        distrust_contents()
-        if versions != list(map(eager.version_of, stacked)):
-            raise RuntimeError(
-                "lora_fused: an adapter was changed in place between forward and backward, so one of the "
-                "variables needed for gradient computation has been modified by an inplace operation"
-            )
-
-    torch.autograd.graph.register_multi_grad_hook(results, check, mode="any")
 
 
 def _repeats(call: Call, rows: int | None) -> int:

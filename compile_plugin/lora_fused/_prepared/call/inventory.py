@@ -24,6 +24,7 @@ from .layers import LayerState
 from .routing import Board
 
 _SWITCHED = Reason("its adapters are switched or merged unlike the other layers'", only_in_mixes=True)
+_PRE_HOOK = Reason("it has a forward pre-hook, which may write to its adapters", only_in_mixes=True)
 
 
 @contextlib.contextmanager
@@ -190,7 +191,8 @@ class Inventory:
         self._layers[state] = seen = Snapshot()
         seen.dicts(vars(layer), eager.children_of(layer), state.resets)
         seen.lists(*map(vars(layer).get, peft.SWITCHES))
-        reason = state.kind.check_layer(seen)
+        seen.hooks(layer)
+        reason = state.kind.check_layer(seen) or (_PRE_HOOK if eager.has_pre_hooks(layer) else None)
         state.own_reason = Reason("its forward has been replaced") if has_own_forward(layer) else reason
         before, state.made_of = state.made_of, state.kind.adapters()
         for name in {*state.made_of, *(before or self.adapters)}:

@@ -96,7 +96,7 @@ class _Scales(dict[str, Any]):
 
 
 class _Layer(Mixin):
-    """It tells the board of changes that come in the middle of a call. Those between calls are looked for."""
+    """It tells the board of a scale or a switch that changes in the middle of a call."""
 
     _lora_fused: LayerState
 

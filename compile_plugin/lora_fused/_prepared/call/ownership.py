@@ -1,5 +1,6 @@
 """Layers whose first axis may have the batch's size by chance, though its entries are not the rows."""
 
+import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -27,6 +28,19 @@ def _placeholders(config: object) -> Iterator[int]:
             yield value
         elif key in getattr(config, "sub_configs", ()):
             yield from _placeholders(value)
+
+
+@contextlib.contextmanager
+def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Or a batch norm would learn from the trial."""
+    training = [vars(module) for module in model.modules() if module.training]
+    for attributes in training:
+        attributes["training"] = False
+    try:
+        yield
+    finally:
+        for attributes in training:
+            attributes["training"] = True
 
 
 class Ownership:
@@ -92,7 +106,7 @@ class Ownership:
             board=routing.board, for_peft=ForPeft([()] * count, False), all_by_peft=True,
         )  # fmt: skip
         gpus = [each.device for each in inputs if each.is_cuda]
-        with torch.no_grad(), torch.random.fork_rng(gpus), in_force(trial):
+        with torch.no_grad(), torch.random.fork_rng(gpus), in_force(trial), _in_eval_mode(module):
             try:
                 plain_forward(module)(module, *args, **kwargs)
             except Exception as error:

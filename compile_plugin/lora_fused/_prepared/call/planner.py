@@ -82,6 +82,7 @@ def _find_operands(inventory: Inventory, use: Use, routing: Routing) -> None:
             else:
                 routing.own[state] = operands
         make_copies(use.copies)
+    routing.copies = inventory.board.last_copies = use.copies
     routing.stacked = [weight for weight in use.stacked if not weight.is_inference()]
 
 

@@ -3,16 +3,19 @@
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import register_multi_grad_hook
 
 from ..._compat import eager
 from ..kinds.kind import Operands
 from ..kinds.rows import Rows
+from ..store.slots import Copy, make_copies
+from ..store.watch import distrust_contents
 from .mix import Mix
 
 # Not on the modules: CUDA graphs expect a tensor found there to keep its address, and would record again.
@@ -43,6 +46,7 @@ class Routing(Rows):
     layer_kwargs: dict[str, object] = field(default_factory=dict)
     all_by_peft: bool = False
     stacked: list[Tensor] = field(default_factory=list)  # the weights that a backward pass reads from stacks
+    copies: list[Copy] = field(default_factory=list)  # what filled those stacks
 
 
 class Board:
@@ -50,7 +54,9 @@ class Board:
 
     def __init__(self) -> None:
         self.has_trained = False
+        self.last_copies: list[Copy] = []
         self._awaiting_backward: weakref.WeakSet[Routing] = weakref.WeakSet()
+        self._without_outputs: Routing | None = None  # no node keeps it alive
 
     def current(self) -> Routing | None:
         routing: Routing | None = getattr(this_thread, "routing", None)
@@ -61,7 +67,7 @@ class Board:
         if (routing := self.current()) is not None:
             routing.all_by_peft = True
 
-    def attach(self, routing: Routing, outputs: Iterable[Tensor], first_node: int) -> None:
+    def attach(self, routing: Routing, outputs: Sequence[Tensor], first_node: int) -> None:
         """Leave the routing on the call's autograd nodes, for whichever of them recomputes a checkpoint."""
         waiting = [output.grad_fn for output in outputs]
         while waiting:
@@ -69,9 +75,26 @@ class Board:
             if node and eager.was_made_since(node, first_node) and self not in node.metadata:  # type: ignore[operator]
                 node.metadata[self] = routing  # type: ignore[index]
                 waiting += [source for source, _ in node.next_functions]
-        self.has_trained = True
+        self.has_trained, self._without_outputs = True, None if outputs else routing
         if routing.for_peft:
             self._awaiting_backward.add(routing)
+        versions = list(map(eager.version_of, routing.stacked))
+        register_multi_grad_hook(outputs, lambda _: self._start_backward(routing, versions), mode="any")
+
+    def _start_backward(self, routing: Routing, versions: list[int]) -> None:
+        """Autograd saves our stacks, so it cannot see what was done to the weights themselves."""
+        distrust_contents()
+        if versions != list(map(eager.version_of, routing.stacked)):
+            raise RuntimeError(
+                "lora_fused: an adapter was changed in place between forward and backward, so one of the "
+                "variables needed for gradient computation has been modified by an inplace operation"
+            )
+        if self.last_copies is not routing.copies:  # a later call may have had other weights swapped in
+            with torch.no_grad():
+                make_copies(routing.copies)
+        if routing.for_peft:
+            self._awaiting_backward.add(routing)
+            eager.after_this_backward(lambda: self._awaiting_backward.discard(routing))
 
     @torch.compiler.disable
     def being_recomputed(self) -> Routing | None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
+from torch import Tensor
 from transformers import (
     Cache,
     CompileConfig,
@@ -19,7 +20,7 @@ from ..call.caches import KeptLayer
 from ..call.dispatcher import Call, Dispatcher, Kwargs
 from ..call.mix import sequence_inputs
 from ..call.runner import Purpose
-from ..subclassing import Mixin, plain_class
+from ..subclassing import Mixin, has_own_forward, plain_class
 
 _MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 _MASKED_ATTENTION = ("sdpa", "eager")  # others may look at a static cache's empty places
@@ -29,17 +30,26 @@ def run(
     dispatcher: Dispatcher, call: Call, plain: Callable[..., object], args: Sequence[object], kwargs: Kwargs
 ) -> object:
     core = dispatcher.core
-    call.is_settled = not any(callable(each) or hasattr(each, "put") for each in eager.leaves((args, kwargs)))
     call.generations += 1
     try:
         with dispatcher.routed(call) as routing:  # an encoder runs before any forward
             routing.sequences = sequence_inputs(args, kwargs)
+            call.is_settled = call.generations == 1 and not _runs_users_code(dispatcher, args, kwargs)
             outputs = plain(core, *args, **kwargs)
     finally:
         call.generations -= 1
+    dispatcher.forgive_reads(call)
     if isinstance(outputs, MutableMapping):
         _hand_over(core, outputs)
     return outputs
+
+
+def _runs_users_code(dispatcher: Dispatcher, args: Sequence[object], kwargs: Kwargs) -> bool:
+    """Between its steps: a hook, a processor, a stopping criterion, a streamer or a loop of its own."""
+    given = [each for each in eager.leaves((args, kwargs)) if not isinstance(each, Tensor)]
+    has_hooks = dispatcher.inventory.has_hooks or eager.has_hooks(dispatcher.core)
+    is_custom = "custom_generate" in kwargs or has_own_forward(dispatcher.core)
+    return has_hooks or is_custom or any(callable(each) or hasattr(each, "put") for each in given)
 
 
 def _hand_over(model: PreTrainedModel, outputs: MutableMapping[str, object]) -> None:

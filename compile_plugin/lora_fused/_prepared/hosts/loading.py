@@ -22,8 +22,9 @@ def undoable(plain: Callable[..., object], method_name: str) -> Callable[..., ob
     def method(self: nn.Module, *args: object, **kwargs: object) -> object:
         dispatcher: Dispatcher = state_of(self)
         name = kwargs.get("adapter_name", args[1] if args[1:] else "default")
-        # Outside inference mode, or the new weights would not pass the guards that the others do.
-        with dispatcher.lock, torch.inference_mode(False), contextlib.ExitStack() as stack:
+        with dispatcher.lock, contextlib.ExitStack() as stack:
+            if torch.is_inference_mode_enabled() and not any(map(Tensor.is_inference, self.parameters())):
+                stack.enter_context(torch.inference_mode(False))  # or the new weights would fail the guards
             if dispatcher not in _loading:
                 _loading.add(dispatcher)
                 stack.callback(_loading.remove, dispatcher)
@@ -96,5 +97,6 @@ def _undone_on_failure(model: nn.Module, name: str) -> Iterator[None]:
                 tensor.data = data
             if tensor in values:
                 tensor.data.copy_(values[tensor])
-            tensor.requires_grad_(requires_grad)
+            if tensor.requires_grad != requires_grad:
+                tensor.requires_grad_(requires_grad)
         raise

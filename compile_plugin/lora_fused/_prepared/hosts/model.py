@@ -96,9 +96,8 @@ def _enter(
                 return dispatcher.forward(call, module, tracer or call.tracer, args, kwargs)
         configs = module.peft_config.values()  # type: ignore[operator]
         if call.mix is not None and any(getattr(each, "alora_invocation_tokens", None) for each in configs):
-            kwargs["adapter_names"] = columns(call.mix)[0][
-                0
-            ]  # PEFT finds aLoRA's offsets by it, and drops it
+            # PEFT finds aLoRA's offsets by it, and drops it.
+            kwargs["adapter_names"] = columns(call.mix)[0][0]
         if method == "forward" and has_own_forward(dispatcher.core):
             with trainers.around_a_replaced_forward(dispatcher, call):
                 return plain(module, *args, **kwargs)
@@ -219,7 +218,8 @@ class _Model(_Copyable):
         self: Any, *args: object, **kwargs: Any
     ) -> contextlib.AbstractContextManager[None]:
         """Hooks are what Dynamo misses and an exception leaves behind, so the call carries their values."""
-        if torch.compiler.is_dynamo_compiling() or not self._lora_fused.calls:
+        is_ours = not torch.compiler.is_dynamo_compiling() and self._lora_fused.calls
+        if not is_ours or not peft.hooks_only_carry_arguments(self):
             return self._plain_class._enable_peft_forward_hooks(self, *args, **kwargs)
         if kwargs.get("alora_offsets") is not None:
             call = self._lora_fused.calls[-1]

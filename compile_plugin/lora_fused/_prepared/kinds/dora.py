@@ -3,6 +3,7 @@
 DoRA divides by the row norms of W + scale * B A. They are made outside the graph, and only after a change.
 """
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import torch
@@ -50,6 +51,8 @@ class DoraOperands(LinearOperands):
 class Dora(LinearLora):
     def __init__(self, layer: nn.Module) -> None:
         super().__init__(layer)
+        # A kernel that is handed an alias of a weight would count as writing to it.
+        self.stacks = defaultdict(lambda: Stack(may_alias=False))
         self._inverse_norms = Stack()
         self._base: Snapshot | None = None  # the same one for as long as W is unchanged
 
@@ -62,9 +65,11 @@ class Dora(LinearLora):
         if self._base is None or not self._base.holds():
             self._base = Snapshot()
             self._base.dicts(eager.parameters_of(base))
-            self._base.contents(base.weight)
+            self._base.contents(self.layer, base.weight)
         seen.include(self._base)
-        return super().check_layer(seen)
+        reason = super().check_layer(seen)
+        is_stored = "weight" in eager.parameters_of(base)
+        return reason if is_stored else Reason("its base weight is computed on each call, as in pruning")
 
     def adapters(self) -> dict[str, tuple[object, ...]]:
         return {name: (*own, self._base) for name, own in super().adapters().items()}
@@ -80,12 +85,15 @@ class Dora(LinearLora):
             return found
         seen.modules(module := self.layer.lora_magnitude_vector[name])
         if isinstance(scale := self.layer.scaling[name], Tensor):
-            seen.contents(scale)
+            seen.contents(self.layer, scale)
         cause = why_called(module)
         return Reason(f"adapter {name!r} {cause}") if cause else found._replace(refuses_weights=True)
 
     def watch(self, name: str, seen: Snapshot, *tensors: Tensor) -> None:
-        (seen.contents if peft.is_dora(self.layer, name) else seen.places)(*tensors)
+        if peft.is_dora(self.layer, name):
+            seen.contents(self.layer, *tensors)
+        else:
+            seen.places(*tensors)
 
     def put(self, slot: int, name: str | None) -> None:
         super().put(slot, name)
@@ -99,9 +107,9 @@ class Dora(LinearLora):
         for slot in (magnitudes.keys() & use.slot_of.values()) - norms.sources.keys():
             norms.put(slot, 1 / row_norms(peft.base_matrix(self.layer), a[slot], b[slot], self.scales[slot]))
         norms.widen(torch.promote_types(self.stacks["magnitudes"].dtype, torch.float32))
-        # A write to any of these shows, so they need no copying for each call.
-        own, width = replace(use, copies=[]), self.layer.out_features
+        # A write to any of these shows, so without gradients they are copied only now.
+        own, width = use if use.needs_grad else replace(use, copies=[]), self.layer.out_features
         found = take_all(self.stacks, {"magnitudes": (width,)}, self._device, own)
         inverse = norms.take((use.room.adapters + 1, width), self._device, own)
-        make_copies(own.copies)
+        make_copies([] if own is use else own.copies)
         return DoraOperands(linear.adapters, linear.biases, found["magnitudes"], inverse)

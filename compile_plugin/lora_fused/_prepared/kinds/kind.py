@@ -37,10 +37,13 @@ class Reading(NamedTuple):
 class Kind:
     """An instance belongs to one layer, and stores what that needs of its adapters."""
 
-    is_steady = True  # its operands depend on no more than which adapters are stored
-
     def __init__(self, layer: nn.Module) -> None:
         self.layer: Any = layer
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether its operands depend on no more than which adapters are stored."""
+        return False
 
     @property
     def family(self) -> str:

@@ -21,6 +21,10 @@ class Lora(Kind):
         self._device = torch.device("cpu")
         self._stacked_scales = Numbers()
 
+    @property
+    def is_steady(self) -> bool:
+        return not any(isinstance(scale, Tensor) for scale in self.scales.values())
+
     def parts(self, name: str) -> dict[str, Tensor | None]:
         """By role. A is [rank, in] and B is [out, rank]."""
         raise NotImplementedError

@@ -98,8 +98,6 @@ def _traits(module: nn.Module) -> object:
 
 
 class SavedModule(Kind):
-    is_steady = False
-
     def __init__(self, layer: nn.Module) -> None:
         super().__init__(layer)
         self._original: Snapshot | None = None  # the same one for as long as the original is unchanged

@@ -65,8 +65,6 @@ def _padded(tokens: tuple[int, ...], room: int) -> tuple[tuple[int, ...], tuple[
 
 
 class TrainedTokens(Kind):
-    is_steady = False
-
     def __init__(self, layer: nn.Module) -> None:
         super().__init__(layer)
         self._rows, self._tables = Stack(), (Numbers(), Numbers())

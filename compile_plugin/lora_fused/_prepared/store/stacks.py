@@ -1,7 +1,7 @@
 """A layer's adapters as tensors with a slot axis, for plain PyTorch: training, XLA and the smaller parts.
 
-A stack is a copy. Each call copies the adapters that it uses, so no write to them can be missed. It stays at
-one address, which CUDA graphs hold, unless a slot changes hands while a backward pass may yet read it.
+A stack is a copy, which each call refreshes for the adapters that it uses. It stays at one address, which
+CUDA graphs hold, unless a slot changes hands while a backward pass may yet read it.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -39,7 +39,8 @@ class Numbers:
 class Stack:
     """One matrix or vector of each adapter. A smaller one lies in its slot's leading corner, in zeros."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_alias: bool = True) -> None:
+        self._may_alias = may_alias
         self.sources: Sources = {}
         self.tensor = torch.empty(0, device="cpu")
         self.dtype = torch.bool  # below every float; it only widens, so that deleting compiles nothing
@@ -67,7 +68,8 @@ class Stack:
         if device.type == "xla":  # a write to one slot would be another XLA program for each mix
             return self._stacked_anew(shape, device)
         if (
-            shape[0] == 1
+            self._may_alias
+            and shape[0] == 1
             and lone is not None
             and (lone.shape, lone.dtype) == (shape[1:], self.dtype)
             and lone.is_contiguous()

@@ -87,9 +87,9 @@ class Snapshot:
             self._note(each, *[tuple] * isinstance(each, list))
 
     def hooks(self, *modules: nn.Module) -> None:
-        """Whether they have any."""
+        """Which kinds they have."""
         for module in modules:
-            self._note(module, eager.has_hooks, gate=None if eager.has_hooks(module) else _hooks_made)
+            self._note(module, eager.kinds_of_hooks, gate=None if eager.has_hooks(module) else _hooks_made)
 
     def modules(self, *modules: nn.Module) -> None:
         """Their classes, their attributes, their hooks and which parameters they have."""
@@ -114,12 +114,16 @@ class Snapshot:
         for tensor in tensors:
             self._note(tensor, Tensor.numel)
 
-    def contents(self, *tensors: Tensor) -> None:
+    def contents(self, owner: nn.Module, *tensors: Tensor) -> None:
         """Where they lie and what they hold. If a write might not show, they count as changed."""
         for tensor in tensors:
             self._note(tensor, *[eager.version_of] * (not tensor.is_inference()))
             if tensor.device.type == "xla":
                 self.places(tensor)
+            elif eager.is_under_fsdp(
+                owner
+            ):  # it resizes storages, which torch fails at once they are flagged
+                self._note(tensor, _never_the_same)
             elif eager.owns_memory(tensor):
                 writes = _writes.setdefault(storage := tensor.untyped_storage(), {})
                 self._note(tensor, *[Tensor.storage_offset] * (tensor.nbytes < storage.nbytes()))
