@@ -13,8 +13,8 @@ from torch import fx, nn
 
 from lora_fused_kernels.lora.projection import add_adapters
 from lora_fused_patterns.driver import Outcome
-from lora_fused_patterns.graphs import parts_of
-from lora_fused_patterns.rule import Declined, module_path, source_line
+from lora_fused_patterns.rewrite.graphs import parts_of
+from lora_fused_patterns.rewrite.rule import Declined, module_path, source_line
 
 from . import _recompiles
 from ._compat import dynamo

@@ -17,7 +17,7 @@ from lora_fused_kernels import library, routing
 from lora_fused_kernels.lora import projection, training
 from lora_fused_kernels.lora.gather_matmul import gather_matmul
 from lora_fused_kernels.xla import setup
-from lora_fused_patterns.graphs import is_our_op, parts_of
+from lora_fused_patterns.rewrite.graphs import is_our_op, parts_of
 
 from . import _openxla
 from ._compat import dynamo, inductor

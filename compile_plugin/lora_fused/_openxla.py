@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from lora_fused_patterns.sizes import shape_of
 from lora_fused_patterns.torch_internals import example, storage_id, symbolic
+from lora_fused_patterns.view.sizes import shape_of
 
 from ._compat import xla
 from ._compat.dynamo import Compiled

@@ -9,20 +9,21 @@ from typing import Any
 
 from torch import fx
 
-from . import effects, reasons
-from .builder import Builder
-from .canonical import Value
+from . import reasons
 from .embedding.rule import find_embeddings
-from .excerpts import Cutter, Excerpt
-from .graphs import parts_of
 from .lora.rule import find_lora
 from .merge.rule import find_merges
 from .reasons import Reason
-from .region import late_inputs, overwritten_later
-from .rule import Declined, Match, Rewrite, Rule, module_path, source_line
-from .sizes import shape_of
+from .rewrite.builder import Builder
+from .rewrite.excerpts import Cutter, Excerpt
+from .rewrite.graphs import parts_of
+from .rewrite.region import late_inputs, overwritten_later
+from .rewrite.rule import Declined, Match, Rewrite, Rule, module_path, source_line
 from .torch_internals import example, faking, is_dynamo_signal
-from .view import GraphView
+from .view import effects
+from .view.canonical import Value
+from .view.graph_view import GraphView
+from .view.sizes import shape_of
 
 RULES: dict[str, Rule] = {"lora": find_lora, "embedding": find_embeddings, "merge": find_merges}
 FAMILIES = tuple(RULES)

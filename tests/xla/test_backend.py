@@ -7,9 +7,9 @@ import lora_fused
 import support
 from lora_fused_kernels.lora import reference
 from support import assert_close, outcome
-from tests.patterns import test_embedding_spellings as embedding
-from tests.patterns import test_lora_spellings as lora
-from tests.patterns import test_merge_spellings as merge
+from tests.patterns.embedding import test_spellings as embedding
+from tests.patterns.lora import test_spellings as lora
+from tests.patterns.merge import test_spellings as merge
 from xla_support import STRICT, no_fallback, to_cpu, to_xla
 
 SPELLINGS = {

@@ -13,9 +13,9 @@ from lora_fused_kernels.library import is_dtensor
 from lora_fused_kernels.lora import reference
 from lora_fused_kernels.lora.problem import Projection
 from lora_fused_kernels.lora.projection import add_adapters, project
-from lora_fused_patterns import effects
-from lora_fused_patterns.excerpts import Excerpt
+from lora_fused_patterns.rewrite.excerpts import Excerpt
 from lora_fused_patterns.torch_internals import example
+from lora_fused_patterns.view import effects
 
 # Differences up to these pass at once. A larger one passes if float64 shows that rounding explains it.
 _FLOORS = {torch.bfloat16: 8e-3, torch.float16: 2e-3, torch.float32: 2e-5, torch.float64: 1e-10}

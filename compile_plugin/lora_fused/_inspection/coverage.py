@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from lora_fused_patterns.rule import Declined, Rewrite
+from lora_fused_patterns.rewrite.rule import Declined, Rewrite
 
 _UNSEEN = "it did not run, ran outside the compiled graphs, or has a form that no rule knows"
 

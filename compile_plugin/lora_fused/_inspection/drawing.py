@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import fx
 
-from lora_fused_patterns import effects
-from lora_fused_patterns.excerpts import Excerpt
+from lora_fused_patterns.rewrite.excerpts import Excerpt
 from lora_fused_patterns.torch_internals import example, storage_id
+from lora_fused_patterns.view import effects
 
 from .listing import Listing, function_name, type_of
 from .names import short_path

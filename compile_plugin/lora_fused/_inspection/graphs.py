@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
-from lora_fused_patterns.excerpts import Excerpt
-from lora_fused_patterns.rule import Rewrite
+from lora_fused_patterns.rewrite.excerpts import Excerpt
+from lora_fused_patterns.rewrite.rule import Rewrite
 
 from .._compat import dynamo
 

@@ -14,8 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 
-from lora_fused_patterns.graphs import parts_of
-from lora_fused_patterns.rule import module_path
+from lora_fused_patterns.rewrite.graphs import parts_of
+from lora_fused_patterns.rewrite.rule import module_path
 from lora_fused_patterns.torch_internals import example, registered_name, symbolic
 
 from .graphs import Graph

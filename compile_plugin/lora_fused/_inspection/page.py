@@ -12,8 +12,8 @@ from string import Template
 from typing import TYPE_CHECKING, Any
 
 from lora_fused_kernels import library
-from lora_fused_patterns.excerpts import Excerpt
-from lora_fused_patterns.graphs import parts_of
+from lora_fused_patterns.rewrite.excerpts import Excerpt
+from lora_fused_patterns.rewrite.graphs import parts_of
 
 from . import drawing, listing, summary
 from .graphs import Graph

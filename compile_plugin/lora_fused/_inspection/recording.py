@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx
 
 from lora_fused_patterns.driver import Outcome
-from lora_fused_patterns.rule import Declined, dotted
+from lora_fused_patterns.rewrite.rule import Declined, dotted
 
 from .._compat import dynamo
 from .._compat.dynamo import Compiled

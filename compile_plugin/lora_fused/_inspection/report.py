@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lora_fused_patterns.driver import FAMILIES
-from lora_fused_patterns.rule import Declined, Rewrite
+from lora_fused_patterns.rewrite.rule import Declined, Rewrite
 
 from .coverage import Coverage, Tally
 from .graphs import Check, Graph

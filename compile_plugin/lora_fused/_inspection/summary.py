@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lora_fused_patterns.driver import FAMILIES
-from lora_fused_patterns.excerpts import Excerpt
-from lora_fused_patterns.rule import Rewrite
+from lora_fused_patterns.rewrite.excerpts import Excerpt
+from lora_fused_patterns.rewrite.rule import Rewrite
 
 from .graphs import Check, Graph
 from .interruptions import Interruption

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from lora_fused_patterns import effects
-from lora_fused_patterns.excerpts import Excerpt
-from lora_fused_patterns.graphs import parts_of
+from lora_fused_patterns.rewrite.excerpts import Excerpt
+from lora_fused_patterns.rewrite.graphs import parts_of
 from lora_fused_patterns.torch_internals import example, is_fake, storage_id
+from lora_fused_patterns.view import effects
 
 from .comparison import ReplacementError, Verdict, as_reference, compare
 from .graphs import Check, Graph, snapshot

@@ -16,16 +16,16 @@ from lora_fused_kernels.library import GROUPED, implementation_on
 from lora_fused_kernels.lora.gather_matmul import gather_matmul
 from lora_fused_kernels.lora.problem import MAX_FUSED_RANK
 
-from ..builder import Builder
-from ..canonical import Gather, Lookup, Value
 from ..lora.sites import SumReader, are_exclusive
 from ..lora.terms import Frame, Term, frames_of, read_term
-from ..network import Axis, Factor
-from ..region import Region
-from ..rule import Emitted, Match
-from ..view import GraphView
-from .places import LookupBuilder
+from ..rewrite.builder import Builder
+from ..rewrite.region import Region
+from ..rewrite.rule import Emitted, Match
+from ..view.canonical import Gather, Lookup, Value
+from ..view.factors import Axis, Factor
+from ..view.graph_view import GraphView
 from .reader import RowReader
+from .row_numbers import LookupBuilder
 from .rows import Rows, has_lookup
 
 

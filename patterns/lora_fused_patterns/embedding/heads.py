@@ -10,15 +10,15 @@ from lora_fused_kernels.embedding.heads import patched_linear
 from lora_fused_kernels.library import DECOMPOSED, JAX
 from lora_fused_kernels.routing import route
 
-from ..builder import Builder
-from ..canonical import Add, Cast, Product, Scatter, Value, is_view
 from ..lora.terms import Frame, Term, frames_of, read_term
-from ..network import Axis, Factor
-from ..region import Region
-from ..rule import Emitted, Match
-from ..view import GraphView
-from .places import LookupBuilder
+from ..rewrite.builder import Builder
+from ..rewrite.region import Region
+from ..rewrite.rule import Emitted, Match
+from ..view.canonical import Add, Cast, Product, Scatter, Value, is_view
+from ..view.factors import Axis, Factor
+from ..view.graph_view import GraphView
 from .reader import RowReader
+from .row_numbers import LookupBuilder
 from .rows import Patch
 
 

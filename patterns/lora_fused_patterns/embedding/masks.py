@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..canonical import Add, Product, Where
-from ..effects import name_of
-from ..network import Factor, Network
+from ..view.canonical import Add, Product, Where
+from ..view.effects import name_of
+from ..view.factors import Factor, Network
 
 # Each comparison of integers with a number n, as (the test, what to add to n, whether it is negated).
 _COMPARISONS = {

@@ -10,7 +10,7 @@ import torch
 from lora_fused_kernels.library import FLOAT_DTYPES
 from lora_fused_kernels.routing import ERROR, WRAP
 
-from ..canonical import (
+from ..view.canonical import (
     Add,
     Cast,
     Concat,
@@ -28,10 +28,10 @@ from ..canonical import (
     is_view,
     widens,
 )
-from ..effects import name_of
-from ..network import Axis, Factor, Labels, Network
-from ..sizes import Size, quotient
-from ..view import GraphView
+from ..view.effects import name_of
+from ..view.factors import Axis, Factor, Labels, Network
+from ..view.graph_view import GraphView
+from ..view.sizes import Size, quotient
 from . import masks
 from .rows import (
     Chosen,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..network import Axis, Factor
-from ..sizes import Size
+from ..view.factors import Axis, Factor
+from ..view.sizes import Size
 
 
 @dataclass(frozen=True)

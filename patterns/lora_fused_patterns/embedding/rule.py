@@ -6,8 +6,12 @@ from lora_fused_kernels.embedding.lookup import MAX_TABLES
 from lora_fused_kernels.library import FLOAT_DTYPES, PLAIN, implementation_on
 
 from .. import reasons
-from ..builder import Builder
-from ..canonical import (
+from ..reasons import Reason
+from ..rewrite.builder import Builder
+from ..rewrite.devices import why_no_kernel
+from ..rewrite.region import Region, obstacle, unreadable_input
+from ..rewrite.rule import Emitted, Findings, Match, OnFailure
+from ..view.canonical import (
     Add,
     AlongAxis,
     Cast,
@@ -25,17 +29,13 @@ from ..canonical import (
     Where,
     widens,
 )
-from ..devices import why_no_kernel
-from ..indexing import why_embedding_is_special
-from ..network import Factor, Labels
-from ..reasons import Reason
-from ..region import Region, obstacle, unreadable_input
-from ..rule import Emitted, Findings, Match, OnFailure
-from ..view import GraphView
+from ..view.factors import Factor, Labels
+from ..view.graph_view import GraphView
+from ..view.spellings.indexing import why_embedding_is_special
 from .adapters import match_adapters
 from .heads import match_head
-from .places import LookupBuilder
 from .reader import RowReader
+from .row_numbers import LookupBuilder
 from .rows import Chosen, Filled, Joined, Patched, Picked, Rows, Table, bare, has_lookup, is_lookup, walk
 
 

@@ -13,11 +13,11 @@ from lora_fused_kernels.lora import projection
 from lora_fused_kernels.lora.gather_matmul import gather_matmul
 from lora_fused_kernels.lora.problem import Projection
 
-from ..builder import Builder
-from ..network import Axis, Factor
-from ..rule import Emitted
+from ..rewrite.builder import Builder
+from ..rewrite.rule import Emitted
 from ..torch_internals import example
-from .launches import Launch, plan_launches
+from ..view.factors import Axis, Factor
+from .groups import Launch, plan_launches
 from .sites import Site
 from .terms import Term
 

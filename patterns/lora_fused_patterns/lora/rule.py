@@ -7,14 +7,14 @@ from lora_fused_kernels.library import FLOAT_DTYPES
 from lora_fused_kernels.lora.problem import MAX_SIBLINGS
 
 from .. import reasons
-from ..canonical import Add, AddAdapters, Cast, Product, Scatter, Value, Where, is_view, widens
-from ..devices import why_no_kernel
 from ..reasons import Reason
-from ..region import Region, obstacle, unreadable_input
-from ..rule import Findings, Match, OnFailure
-from ..view import GraphView
+from ..rewrite.devices import why_no_kernel
+from ..rewrite.region import Region, obstacle, unreadable_input
+from ..rewrite.rule import Findings, Match, OnFailure
+from ..view.canonical import Add, AddAdapters, Cast, Product, Scatter, Value, Where, is_view, widens
+from ..view.graph_view import GraphView
 from .emit import emit_gather_matmul, emit_projection
-from .launches import plan_launches
+from .groups import plan_launches
 from .sites import Site, read_site
 
 # The gradient's cost grows with the bank, and a table this long holds embeddings, not adapters.

@@ -8,7 +8,10 @@ from dataclasses import dataclass, field, replace
 from lora_fused_kernels.lora.problem import MAX_FUSED_RANK
 from lora_fused_kernels.routing import MINUS_ONE, WRAP
 
-from ..canonical import (
+from ..reasons import Reason
+from ..rewrite.region import Region
+from ..torch_internals import is_readable
+from ..view.canonical import (
     Add,
     AddAdapters,
     Cast,
@@ -23,10 +26,7 @@ from ..canonical import (
     is_view,
     widens,
 )
-from ..network import Axis, Factor, Mask, Network, Selector
-from ..reasons import Reason
-from ..region import Region
-from ..torch_internals import is_readable
+from ..view.factors import Axis, Factor, Mask, Network, Selector
 from .terms import Frame, Term, frames_of, read_term
 
 # How deep sums of adapters may nest on the side that is added, as in y + (d1 + (d2 + d3)).

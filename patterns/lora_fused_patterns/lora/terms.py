@@ -12,10 +12,10 @@ from lora_fused_kernels.library import FLOAT_DTYPES
 from lora_fused_kernels.lora.table import Format
 
 from .. import reasons
-from ..canonical import Add, AlongAxis, Dropout, Function, Gather, Product, Value, Where
-from ..effects import name_of
-from ..network import Axis, Factor, Labels, Mask, Network, Selector
 from ..reasons import Reason
+from ..view.canonical import Add, AlongAxis, Dropout, Function, Gather, Product, Value, Where
+from ..view.effects import name_of
+from ..view.factors import Axis, Factor, Labels, Mask, Network, Selector
 
 # Real spellings open in about ten steps; the bound keeps the pass linear in the graph's size.
 _MOST_STEPS = 40

@@ -8,10 +8,10 @@ from torch import fx
 from lora_fused_kernels.merge.merge import implementation, merge
 from lora_fused_kernels.merge.problem import MAX_ROW_AXES, Merge
 
-from ..builder import Builder
-from ..network import Axis, Factor
-from ..rule import Emitted
+from ..rewrite.builder import Builder
+from ..rewrite.rule import Emitted
 from ..torch_internals import example
+from ..view.factors import Axis, Factor
 from .proof import Found
 
 

@@ -14,7 +14,7 @@ from lora_fused_kernels.library import FLOAT_DTYPES
 from lora_fused_kernels.merge.problem import MAX_SEPARATE_STATES
 from lora_fused_kernels.routing import ERROR
 
-from ..canonical import (
+from ..view.canonical import (
     Add,
     AlongAxis,
     Cast,
@@ -31,8 +31,8 @@ from ..canonical import (
     operands,
     widens,
 )
-from ..network import Axis, Factor, Labels, Network
-from ..sizes import Size
+from ..view.factors import Axis, Factor, Labels, Network
+from ..view.sizes import Size
 from .algebra import UNKNOWN, Algebra, OverBudget, Ratio
 from .roles import Role, Roles
 

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ..canonical import Value, is_view
-from ..network import Axis, Factor
-from ..sizes import memory_order, quotient
+from ..view.canonical import Value, is_view
+from ..view.factors import Axis, Factor
+from ..view.sizes import memory_order, quotient
 from .algebra import EXP, LOG, ONE, SUM, UNKNOWN, Monomial, NoProof, Polynomial, Ratio
 from .expansion import Expansion, name_of_contents
 from .roles import Role

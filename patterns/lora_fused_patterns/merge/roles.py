@@ -2,8 +2,8 @@
 
 import enum
 
-from ..canonical import AlongAxis, Cast, Function, Op, Product, Scatter, Value, is_view, operands
-from ..view import GraphView
+from ..view.canonical import AlongAxis, Cast, Function, Op, Product, Scatter, Value, is_view, operands
+from ..view.graph_view import GraphView
 
 EXPONENTIALS = {"exp", "exp2", "expm1", "sigmoid", "tanh", "softmax"}
 _SMOOTH_MAXIMA = {"logaddexp", "logaddexp2", "logsigmoid", "logsumexp", "log_softmax"}

@@ -8,14 +8,14 @@ from lora_fused_kernels.library import FLOAT_DTYPES
 from lora_fused_kernels.merge.problem import MAX_SEPARATE_STATES
 
 from .. import reasons
-from ..canonical import Add, Cast, Concat, Function, Product, Scatter, Value, is_view, widens
-from ..devices import why_no_kernel
-from ..network import Factor, Labels
 from ..reasons import Reason
-from ..region import Region, obstacle, unreadable_input, writes_in_the_way
-from ..rule import Findings, Match, OnFailure
+from ..rewrite.devices import why_no_kernel
+from ..rewrite.region import Region, obstacle, unreadable_input, writes_in_the_way
+from ..rewrite.rule import Findings, Match, OnFailure
 from ..torch_internals import example, storage_id
-from ..view import GraphView
+from ..view.canonical import Add, Cast, Concat, Function, Product, Scatter, Value, is_view, widens
+from ..view.factors import Factor, Labels
+from ..view.graph_view import GraphView
 from .algebra import NoProof, OverBudget
 from .emit import emit_merge
 from .expansion import Expansion, Sums

@@ -4,7 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from lora_fused_patterns.rule import Declined
+from lora_fused_patterns.rewrite.rule import Declined
 
 from ..._inspection.report import Report
 from ..kinds.kind import Reason

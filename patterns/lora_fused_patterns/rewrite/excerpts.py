@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from . import effects
-from .canonical import Value
+from ..torch_internals import example, set_example, storage_id
+from ..view import effects
+from ..view.canonical import Value
+from ..view.graph_view import GraphView
 from .region import Region
 from .rule import Rewrite
-from .torch_internals import example, set_example, storage_id
-from .view import GraphView
 
 _MOST_STEPS_BACK = 12
 

@@ -4,8 +4,8 @@ import torch
 
 from lora_fused_kernels.library import uses_triton
 
-from . import reasons
-from .reasons import Reason
+from .. import reasons
+from ..reasons import Reason
 from .region import Region
 
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from . import effects, reasons
-from .canonical import Integers, Select, Value
-from .network import Factor
-from .reasons import Reason
-from .torch_internals import is_plain_tensor, is_readable
-from .view import GraphView
+from .. import reasons
+from ..reasons import Reason
+from ..torch_internals import is_plain_tensor, is_readable
+from ..view import effects
+from ..view.canonical import Integers, Select, Value
+from ..view.factors import Factor
+from ..view.graph_view import GraphView
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,11 @@ from lora_fused_kernels.embedding.lookup import lookup
 from lora_fused_kernels.embedding.places import fill_places, locate, replace_places
 from lora_fused_kernels.routing import ERROR, WRAP
 
-from ..builder import Builder
-from ..canonical import Value
-from ..network import Labels
-from ..sizes import Size, shape_of
+from ..rewrite.builder import Builder
 from ..torch_internals import example
+from ..view.canonical import Value
+from ..view.factors import Labels
+from ..view.sizes import Size, shape_of
 from .rows import (
     Chosen,
     Filled,

@@ -1,19 +1,14 @@
-"""From the many ways to write an operation to its one canonical form.
+"""Readers for views, casts, element-wise arithmetic and constants."""
 
-Each reader takes a call's arguments as torch does, and returns None for a use that it does not know.
-"""
-
-import functools
-import inspect
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 
 from lora_fused_kernels.library import INDEX_DTYPES
 from lora_fused_kernels.lora.table import Format
 
-from .canonical import (
+from ..canonical import (
     Add,
     AddAdapters,
     Cast,
@@ -30,59 +25,8 @@ from .canonical import (
     Where,
     Zeros,
 )
-from .sizes import Size, quotient
-
-
-class Call(Protocol):
-    """The call that is being read."""
-
-    result: Value
-
-    def step(self, op: Op, shape: Sequence[Size] | None = None, dtype: torch.dtype | None = None) -> Value:
-        """A value inside the call, by default shaped like its result."""
-
-
-Reader = Callable[..., Op | None]
-_READERS: dict[str, Reader] = {}
-
-
-def reads(*names: str) -> Callable[[Reader], Reader]:
-    def register(reader: Reader) -> Reader:
-        _READERS.update(dict.fromkeys(names, reader))
-        return reader
-
-    return register
-
-
-@functools.cache
-def _takes(reader: Reader, positional: int, named: tuple[str, ...]) -> bool:
-    try:
-        inspect.signature(reader).bind(*range(positional), **dict.fromkeys(named))
-    except TypeError:
-        return False
-    return True
-
-
-def is_known(name: str) -> bool:
-    return name in _READERS
-
-
-def read(name: str, call: Call, args: Sequence[Any], kwargs: dict[str, Any]) -> Op | None:
-    if not is_known(name) or "out" in kwargs or not _takes(_READERS[name], 1 + len(args), tuple(kwargs)):
-        return None
-    return _READERS[name](call, *args, **kwargs)
-
-
-def is_number(item: object) -> bool:
-    return isinstance(item, int | float)
-
-
-def is_tensor(item: object) -> bool:
-    return isinstance(item, Value) and item.is_tensor
-
-
-def all_ints(items: Sequence[Any]) -> bool:
-    return all(type(item) is int for item in items)
+from ..sizes import Size, quotient
+from .registry import Call, all_ints, is_number, is_tensor, reads
 
 
 def einsum(

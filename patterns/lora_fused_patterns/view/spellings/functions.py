@@ -4,8 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from .canonical import Add, AlongAxis, Function, Op, Value
-from .spellings import Call, add, is_number, is_tensor, multiply, reads
+from ..canonical import Add, AlongAxis, Function, Op, Value
+from .basics import add, multiply
+from .registry import Call, is_number, is_tensor, reads
 
 _UNARY = {
     "exp": "exp", "exp2": "exp2", "special_exp2": "exp2", "expm1": "expm1", "tanh": "tanh",

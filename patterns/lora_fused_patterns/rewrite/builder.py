@@ -8,12 +8,12 @@ import sympy
 import torch
 from torch import fx
 
-from .canonical import Integers, Select, Value
+from ..torch_internals import example, set_example, storage_id, symbolic, up_to_date
+from ..view.canonical import Integers, Select, Value
+from ..view.factors import Axis, Factor, Labels
+from ..view.sizes import Size, memory_order, shape_of
 from .fakes import FakeCalls
 from .graphs import is_our_op
-from .network import Axis, Factor, Labels
-from .sizes import Size, memory_order, shape_of
-from .torch_internals import example, set_example, storage_id, symbolic, up_to_date
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 

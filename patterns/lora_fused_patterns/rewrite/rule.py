@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from torch import fx
 
+from ..reasons import Reason
+from ..view.canonical import Value
+from ..view.graph_view import GraphView
 from .builder import Builder
-from .canonical import Value
-from .reasons import Reason
 from .region import Region
-from .view import GraphView
 
 
 @dataclass(frozen=True)

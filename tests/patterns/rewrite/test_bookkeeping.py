@@ -8,12 +8,12 @@ import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from lora_fused_patterns.builder import Builder
-from lora_fused_patterns.canonical import Value
 from lora_fused_patterns.driver import rewrite
-from lora_fused_patterns.network import Labels
+from lora_fused_patterns.rewrite.builder import Builder
 from lora_fused_patterns.torch_internals import faking
-from lora_fused_patterns.view import GraphView
+from lora_fused_patterns.view.canonical import Value
+from lora_fused_patterns.view.factors import Labels
+from lora_fused_patterns.view.graph_view import GraphView
 
 
 def traced(function, *inputs):

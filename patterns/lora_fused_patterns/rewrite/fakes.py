@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .torch_internals import has_only_a_layout, new_fake, storage_id
+from ..torch_internals import has_only_a_layout, new_fake, storage_id
 
 # Hashing a symbolic number would add a guard.
 _LITERALS = (int, float, str, type(None), torch.dtype, torch.device)

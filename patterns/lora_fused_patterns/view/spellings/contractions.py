@@ -5,9 +5,10 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from .canonical import Add, Op, Product, Reshape, Value
-from .sizes import Size, quotient
-from .spellings import Call, all_ints, einsum, is_number, is_tensor, reads, trailing
+from ..canonical import Add, Op, Product, Reshape, Value
+from ..sizes import Size, quotient
+from .basics import einsum, trailing
+from .registry import Call, all_ints, is_number, is_tensor, reads
 
 
 @reads("matmul", "mm", "bmm", "mv", "linalg_matmul")

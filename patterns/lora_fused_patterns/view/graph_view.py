@@ -11,10 +11,10 @@ import networkx as nx
 import torch
 from torch import fx
 
-from . import contractions, effects, functions, indexing, spellings  # noqa: F401  (importing registers the readers)
+from ..torch_internals import example, is_plain_tensor, is_readable, storage_id, symbolic
+from . import effects, spellings
 from .canonical import Add, Cast, Integers, Op, Product, Reshape, Value, Where, operands
 from .sizes import Size, memory_order
-from .torch_internals import example, is_plain_tensor, is_readable, storage_id, symbolic
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .torch_internals import declares_no_writes, example, operator_name
+from ..torch_internals import declares_no_writes, example, operator_name
 
 _AUGMENTED = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv", "setitem": "setitem"}
 _OTHER_WRITERS = {"ifloordiv", "imod", "ipow", "imatmul", "iand", "ior", "ixor", "ilshift", "irshift"}

@@ -11,8 +11,8 @@ from torch import fx
 
 from lora_fused_kernels.lora.table import Format
 
+from ..torch_internals import storage_id
 from .sizes import Size, shape_of
-from .torch_internals import storage_id
 
 # For each axis its labels, outermost first; none if it broadcasts.
 LocalAxes = tuple[tuple[Hashable, ...], ...]

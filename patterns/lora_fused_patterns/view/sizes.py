@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .torch_internals import symbolic
+from ..torch_internals import symbolic
 
 Size = Any  # an int or a sympy expression
 

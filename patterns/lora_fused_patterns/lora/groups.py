@@ -11,9 +11,9 @@ from torch import fx
 from lora_fused_kernels import routing
 from lora_fused_kernels.lora.problem import MAX_FUSED_RANK, MAX_SEPARATE_ADAPTERS
 
-from ..builder import Builder
-from ..canonical import widens
-from ..network import Axis, Factor
+from ..rewrite.builder import Builder
+from ..view.canonical import widens
+from ..view.factors import Axis, Factor
 from .sites import Site, are_exclusive
 from .terms import Frame, Term
 

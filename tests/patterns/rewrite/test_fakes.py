@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
-from lora_fused_patterns.fakes import FakeCalls
+from lora_fused_patterns.rewrite.fakes import FakeCalls
 from lora_fused_patterns.torch_internals import storage_id
 
 INPUTS = [

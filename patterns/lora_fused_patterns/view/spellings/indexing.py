@@ -10,8 +10,9 @@ from torch import fx
 from lora_fused_kernels.library import INDEX_DTYPES
 from lora_fused_kernels.routing import ERROR, WRAP
 
-from . import reasons
-from .canonical import (
+from ... import reasons
+from ...reasons import Reason
+from ..canonical import (
     Concat,
     Gather,
     Integers,
@@ -26,9 +27,9 @@ from .canonical import (
     Value,
     is_view,
 )
-from .effects import name_of
-from .reasons import Reason
-from .spellings import Call, all_ints, is_number, is_tensor, permute, reads, where
+from ..effects import name_of
+from .basics import permute, where
+from .registry import Call, all_ints, is_number, is_tensor, reads
 
 _LONGEST_SLICE = 8192  # a slice that is written to becomes a list of its rows
 

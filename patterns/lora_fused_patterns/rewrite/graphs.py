@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import fx
 
-from .torch_internals import registered_name
+from ..torch_internals import registered_name
 
 
 def parts_of(module: fx.GraphModule) -> dict[str, fx.GraphModule]:

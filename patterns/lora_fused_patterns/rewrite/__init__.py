@@ -1,0 +1,1 @@
+"""What every rule needs to replace a region of a graph."""
