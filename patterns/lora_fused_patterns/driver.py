@@ -1,4 +1,4 @@
-"""The one place that edits a graph: it runs the rules, and applies what they match."""
+"""The one module that edits a graph: it runs the rules, and applies what they match."""
 
 import contextlib
 import gc
@@ -15,7 +15,7 @@ from .lora.rule import find_lora
 from .merge.rule import find_merges
 from .reasons import Reason
 from .rewrite.builder import Builder
-from .rewrite.excerpts import Cutter, Excerpt
+from .rewrite.excerpts import Excerpt, ExcerptCutter
 from .rewrite.graphs import parts_of
 from .rewrite.region import late_inputs, overwritten_later
 from .rewrite.rule import Declined, Match, Rewrite, Rule, module_path, source_line
@@ -56,7 +56,7 @@ def rewrite(
     """Rewrite a graph and the subgraphs of its higher-order ops, in place."""
     outcome = Outcome()
     for name, part in parts_of(module).items():
-        cutter, view = Cutter(name, part.graph) if with_excerpts else None, None
+        cutter, view = ExcerptCutter(name, part.graph) if with_excerpts else None, None
         for family, rule in RULES.items():
             if family not in disable:
                 view = _Pass(part, family, strict, outcome, cutter).run(rule, view)
@@ -69,7 +69,12 @@ class _Pass:
     """One rule on one graph."""
 
     def __init__(
-        self, module: fx.GraphModule, family: str, strict: bool, outcome: Outcome, cutter: Cutter | None
+        self,
+        module: fx.GraphModule,
+        family: str,
+        strict: bool,
+        outcome: Outcome,
+        cutter: ExcerptCutter | None,
     ) -> None:
         self._module, self._family, self._strict, self._outcome = module, family, strict, outcome
         self._cutter = cutter

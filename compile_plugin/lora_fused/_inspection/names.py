@@ -47,8 +47,8 @@ def fold(paths: Sequence[str]) -> list[tuple[str, list[int]]]:
     rows = []
     for parent, own in leaves.items():
         alike: dict[frozenset[_Numbers], list[str]] = defaultdict(list)
-        for leaf, places in own.items():
-            alike[frozenset(places)].append(leaf)
+        for leaf, numberings in own.items():
+            alike[frozenset(numberings)].append(leaf)
         for every, names in alike.items():
             for block in _blocks(sorted(every)):
                 members = sorted(i for name in names for numbers in block for i in own[name][numbers])
@@ -60,12 +60,12 @@ def _is_number(step: str) -> bool:
     return step.isdecimal() and str(int(step)) == step
 
 
-def _blocks(places: list[_Numbers], axis: int = 0) -> Iterator[list[_Numbers]]:
+def _blocks(numberings: list[_Numbers], axis: int = 0) -> Iterator[list[_Numbers]]:
     """Parts in which every number goes with every other, so that ranges claim no layer too many."""
-    if math.prod(len(set(column)) for column in zip(*places, strict=True)) == len(places):
-        yield places
+    if math.prod(len(set(column)) for column in zip(*numberings, strict=True)) == len(numberings):
+        yield numberings
         return
-    for _, part in itertools.groupby(places, key=lambda numbers: numbers[axis]):
+    for _, part in itertools.groupby(numberings, key=lambda numbers: numbers[axis]):
         yield from _blocks(list(part), axis + 1)
 
 

@@ -29,45 +29,47 @@ def _flattened(table: Tensor) -> Tensor:
 def _lookup(
     tables: Sequence[Tensor],
     patches: int,
-    places: Tensor,
+    numbers: Tensor,
     slots: Tensor | None,
     replaced: Tensor | None,
     divisors: Tensor | None,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    """The rows `places` of the tables laid end to end, and the place that each was finally read from.
+    """The rows `numbers` of the tables laid end to end, and the number that each was finally read from.
 
-    A table is [..., width]. A place out of range is an error. With `slots`, all tables are cut into parts as
-    long as the first, and a place counts from the part `slot + 1`.
+    A table is [..., width]. A number out of range is an error. With `slots`, all tables are cut into parts as
+    long as the first, and a number counts from the part `slot + 1`.
 
-    No place reaches the last `patches` tables. Their rows stand in for those listed in `replaced`; of two for
-    one place, the later does. Each output row's gradient is divided by its divisor, or dropped for a zero.
+    No number reaches the last `patches` tables. Their rows stand in for those listed in `replaced`; of two
+    for one, the later does. Each output row's gradient is divided by its divisor, or dropped for a zero.
     """
     tables = [_flattened(table) for table in tables]
     counts = [reference.row_count(table) for table in tables]
     addressed = sum(counts[: len(counts) - patches])
-    if uses_triton(places.device) and addressed and tables[0].shape[-1]:
+    if uses_triton(numbers.device) and addressed and tables[0].shape[-1]:
         from .gpu import lookup as gpu
 
         if replaced is not None and len(replaced) > _MOST_TO_COMPARE:
-            places = reference.resolve(places, slots, replaced, counts[0], addressed)
+            numbers = reference.resolve(numbers, slots, replaced, counts[0], addressed)
             slots, replaced, addressed = None, None, sum(counts)
-        return gpu.lookup(tables, counts, addressed, places, slots, replaced, dtype)
-    found = reference.resolve(places, slots, replaced, counts[0], addressed)
+        return gpu.lookup(tables, counts, addressed, numbers, slots, replaced, dtype)
+    found = reference.resolve(numbers, slots, replaced, counts[0], addressed)
     if (found < 0).any():
         raise IndexError("lora_fused: a token, or the index of a table or of a replaced row, is out of range")
     return reference.read_rows(tables, found, dtype), found
 
 
-def _fake_lookup(tables: Sequence[Tensor], patches: int, places: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    rows = places.new_empty((places.shape[0], tables[0].shape[-1]), dtype=args[-1])
-    return rows, places.new_empty(
-        places.shape, dtype=torch.int32 if places.device.type == "xla" else torch.int64
+def _fake_lookup(
+    tables: Sequence[Tensor], patches: int, numbers: Tensor, *args: Any
+) -> tuple[Tensor, Tensor]:
+    rows = numbers.new_empty((numbers.shape[0], tables[0].shape[-1]), dtype=args[-1])
+    return rows, numbers.new_empty(
+        numbers.shape, dtype=torch.int32 if numbers.device.type == "xla" else torch.int64
     )
 
 
 lookup = define_opaque(
-    "lookup(Tensor[] tables, int patches, Tensor places, Tensor? slots, Tensor? replaced, Tensor? divisors, "
+    "lookup(Tensor[] tables, int patches, Tensor numbers, Tensor? slots, Tensor? replaced, Tensor? divisors, "
     "ScalarType dtype) -> (Tensor, Tensor)",
     _lookup,
     _fake_lookup,

@@ -16,21 +16,21 @@ def row_count(table: Tensor) -> int:
 
 
 def resolve(
-    places: Tensor, slots: Tensor | None, replaced: Tensor | None, vocabulary: int, addressed: int
+    numbers: Tensor, slots: Tensor | None, replaced: Tensor | None, vocabulary: int, addressed: int
 ) -> Tensor:
     """The row that each token reads, counted through all tables; -1 if anything is out of range."""
-    places = places.long()
-    valid = places >= 0
+    numbers = numbers.long()
+    valid = numbers >= 0
     if slots is not None:
-        valid &= (places < vocabulary) & (slots >= -1) & (slots < addressed // max(vocabulary, 1) - 1)
-        places = places + (slots.long() + 1) * vocabulary
-    valid &= places < addressed
+        valid &= (numbers < vocabulary) & (slots >= -1) & (slots < addressed // max(vocabulary, 1) - 1)
+        numbers = numbers + (slots.long() + 1) * vocabulary
+    valid &= numbers < addressed
     if replaced is not None and replaced.numel():
         ordered, order = replaced.long().sort(stable=True)
         valid &= (ordered[0] >= 0) & (ordered[-1] < addressed)
-        last = torch.searchsorted(ordered, places.contiguous(), right=True) - 1
-        places = torch.where(ordered[last] == places, addressed + order[last], places)
-    return torch.where(valid, places, -1)
+        last = torch.searchsorted(ordered, numbers.contiguous(), right=True) - 1
+        numbers = torch.where(ordered[last] == numbers, addressed + order[last], numbers)
+    return torch.where(valid, numbers, -1)
 
 
 def read_rows(tables: Sequence[Tensor], found: Tensor, dtype: torch.dtype) -> Tensor:
@@ -54,13 +54,13 @@ def read_rows(tables: Sequence[Tensor], found: Tensor, dtype: torch.dtype) -> Te
 def sum_rows(grad: Tensor, keys: Tensor, divisors: Tensor | None, out: Tensor) -> None:
     """Only the rows in use are held in float32."""
     tokens = (keys >= 0).nonzero()[:, 0]
-    used, places = keys[tokens].long().unique(return_inverse=True)
+    used, numbers = keys[tokens].long().unique(return_inverse=True)
     rows = grad.index_select(0, tokens).to(torch.promote_types(grad.dtype, torch.float32))
     if divisors is not None:
         rows /= divisors[tokens, None]
     sums = rows.new_zeros((len(used), rows.shape[1]))
     # Each of the two keeps a fixed order only on its own device.
-    sums = sums.index_add_(0, places, rows) if rows.is_cpu else sums.index_put_((places,), rows, True)
+    sums = sums.index_add_(0, numbers, rows) if rows.is_cpu else sums.index_put_((numbers,), rows, True)
     out.zero_().index_copy_(0, used, sums.to(out.dtype))
 
 

@@ -12,20 +12,20 @@ from ..xla.routing import for_each_token, pick
 
 
 def _resolve(
-    places: Array, slots: Array | None, replaced: Array | None, vocabulary: int, addressed: int
+    numbers: Array, slots: Array | None, replaced: Array | None, vocabulary: int, addressed: int
 ) -> Array:
     """As `reference.resolve`."""
-    places = places.astype(jnp.int32)
-    valid = places >= 0
+    numbers = numbers.astype(jnp.int32)
+    valid = numbers >= 0
     if slots is not None:
-        valid &= (places < vocabulary) & (slots >= -1) & (slots < addressed // max(vocabulary, 1) - 1)
-        places += (slots + 1) * vocabulary
-    valid &= places < addressed
+        valid &= (numbers < vocabulary) & (slots >= -1) & (slots < addressed // max(vocabulary, 1) - 1)
+        numbers += (slots + 1) * vocabulary
+    valid &= numbers < addressed
     if replaced is not None and replaced.size:
         valid &= ((replaced >= 0) & (replaced < addressed)).all()
-        entry = _last_entries(replaced, addressed).at[places].get(mode="clip")
-        places = jnp.where(entry >= 0, addressed + entry, places)
-    return jnp.where(valid, places, -1)
+        entry = _last_entries(replaced, addressed).at[numbers].get(mode="clip")
+        numbers = jnp.where(entry >= 0, addressed + entry, numbers)
+    return jnp.where(valid, numbers, -1)
 
 
 def _last_entries(replaced: Array, count: int) -> Array:
@@ -34,13 +34,13 @@ def _last_entries(replaced: Array, count: int) -> Array:
 
 
 def lookup(
-    tables: Sequence[Array], patches: int, places: Array, slots: Array | None, replaced: Array | None,
+    tables: Sequence[Array], patches: int, numbers: Array, slots: Array | None, replaced: Array | None,
     divisors: Array | None, dtype: Any,
 ) -> tuple[Array, Array]:  # fmt: skip
     tables = [lax.collapse(table, 0, -1) if table.ndim > 1 else table[None] for table in tables]
     addressed = sum(map(len, tables[: len(tables) - patches]))
-    found = _resolve(places, slots, replaced, len(tables[0]), addressed)
-    rows, start = jnp.full((len(places), tables[0].shape[1]), jnp.nan, dtype), 0
+    found = _resolve(numbers, slots, replaced, len(tables[0]), addressed)
+    rows, start = jnp.full((len(numbers), tables[0].shape[1]), jnp.nan, dtype), 0
     # XLA fuses the gathers into the choice, so only the result is written.
     for table in tables:
         rows = jnp.where((found >= start)[:, None], pick(table, found - start).astype(dtype), rows)

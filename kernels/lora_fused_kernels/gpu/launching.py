@@ -1,4 +1,4 @@
-"""The one place where kernels are launched."""
+"""The one module that launches kernels."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar

@@ -46,7 +46,7 @@ def lora_fused_route(
 def lora_fused_group_rows(
     slots_ptr: tl.tensor, order_ptr: tl.tensor, rows: tl.tensor, BLOCK: tl.constexpr, SCAN: tl.constexpr
 ) -> None:
-    """A row's place in the order is the number of rows that sort before it."""
+    """A row's position in the order is the number of rows that sort before it."""
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     slot = tl.load(slots_ptr + row, row < rows, 0)[:, None]
     before = tl.zeros((BLOCK, SCAN), tl.int32)

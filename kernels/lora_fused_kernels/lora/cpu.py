@@ -32,17 +32,17 @@ class Groups:
 
     @functools.cached_property
     def padding(self) -> tuple[Tensor, Tensor]:
-        """With equal groups for the first slot to the last: each place's token, and each token's place."""
+        """With equal groups for the first slot to the last: the token at each position, and the reverse."""
         longest = max(self.sizes)
         starts = [(slot - self.slots[0]) * longest for slot in self.slots]
         pairs = zip(starts, self.sizes, strict=True)
-        places = self.tokens.new_tensor([start + i for start, size in pairs for i in range(size)])
+        positions = self.tokens.new_tensor([start + i for start, size in pairs for i in range(size)])
         # Padding repeats token 0, and its results are dropped.
-        return self.tokens.new_zeros(starts[-1] + longest).index_copy_(0, places, self.tokens), places
+        return self.tokens.new_zeros(starts[-1] + longest).index_copy_(0, positions, self.tokens), positions
 
     @functools.cached_property
-    def places_by_token(self) -> Tensor:
-        """`padding`'s places in the tokens' own order."""
+    def positions_by_token(self) -> Tensor:
+        """`padding`'s positions in the tokens' own order."""
         return self.padding[1][self.tokens.argsort()]
 
     def split(self, by_token: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
@@ -94,7 +94,7 @@ class _Padded:
     def __init__(self, p: Projection, groups: Groups) -> None:
         self._p, self._groups, self._longest = p, groups, max(groups.sizes)
         self._span = slice(groups.slots[0], groups.slots[-1] + 1)
-        self._tokens, self._places = groups.padding
+        self._tokens, self._positions = groups.padding
         self._x = self._pad(_cast(p.x, p.adapter_dtype))
 
     @staticmethod
@@ -140,10 +140,10 @@ class _Padded:
             gate = self._in_span(gate) if by_slot else self._pad(_by_token(gate, p))
             _gate_in_place(low, gate[..., : low.shape[2]])
         delta = torch.baddbmm(low.new_empty(()), low, b.mT, beta=0, alpha=scale * p.scales[sibling])
-        if self._places.shape[0] == out.shape[0]:  # every token has an adapter, so nothing is scattered
-            out.add_(delta.flatten(0, 1).index_select(0, self._groups.places_by_token))
+        if self._positions.shape[0] == out.shape[0]:  # every token has an adapter, so nothing is scattered
+            out.add_(delta.flatten(0, 1).index_select(0, self._groups.positions_by_token))
         else:
-            self._groups.add_into(out, [delta.flatten(0, 1).index_select(0, self._places)])
+            self._groups.add_into(out, [delta.flatten(0, 1).index_select(0, self._positions)])
 
 
 class _OneByOne:
@@ -154,7 +154,7 @@ class _OneByOne:
         self._inputs = groups.split(p.x, p.adapter_dtype)
 
     def _adapters(self, sibling: int) -> list[tuple[int, tuple[Tensor, Tensor, float] | None]]:
-        """For each group, its place in the projection's lists, and its A, its B and a scale of its own."""
+        """For each group, its position in the projection's lists, and its A, its B and a scale of its own."""
         p, slots, first = self._p, self._groups.slots, self._p.entries(sibling).start
         if p.tables:
             return [(first, found) for found in table.read(p.tables[sibling], slots)]

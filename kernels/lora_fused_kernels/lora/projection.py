@@ -159,5 +159,6 @@ def _project_known_groups(*args: Any) -> list[Tensor]:
 
 # On a CPU, compiled code calls many small matmuls sooner than a loop in Python does.
 project_known_groups = define_composite(
-    f"project.known_groups({_ARGUMENTS}, Tensor places, int[] group_rows) -> Tensor[]", _project_known_groups
+    f"project.known_groups({_ARGUMENTS}, Tensor positions, int[] group_rows) -> Tensor[]",
+    _project_known_groups,
 )

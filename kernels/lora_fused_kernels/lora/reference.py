@@ -86,10 +86,10 @@ def add_adapters(
     return out
 
 
-def project_known_groups(p: Projection, places: Tensor, group_rows: Sequence[int]) -> list[Tensor]:
+def project_known_groups(p: Projection, positions: Tensor, group_rows: Sequence[int]) -> list[Tensor]:
     """Separate adapters whose numbers of rows are known when tracing, so that each gets its own matmuls.
 
-    `p.order` lists the rows that use an adapter, by slot, and `places` is each row's place in that list.
+    `p.order` lists the rows that use an adapter, by slot, and `positions` tells where each is in that list.
     """
     assert p.slots is not None
     rows, dtype = p.slots.shape[0], p.adapter_dtype
@@ -112,7 +112,7 @@ def project_known_groups(p: Projection, places: Tensor, group_rows: Sequence[int
         if len(set(scales)) > 1:
             wide = torch.promote_types(dtype, torch.float32)
             scale = p.x.new_tensor(scales, dtype=wide)[p.slots][:, None, None]
-        delta = torch.cat(deltas).reshape(sum(group_rows), -1, width)[places] * scale
+        delta = torch.cat(deltas).reshape(sum(group_rows), -1, width)[positions] * scale
         delta = torch.where(p.slots[:, None, None] >= 0, delta, 0)
         outs.append(_total(p, [*_start(p, sibling), delta.flatten(0, 1)]))
     return outs

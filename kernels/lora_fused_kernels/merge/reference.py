@@ -60,8 +60,10 @@ class _Ragged(_Separate):
 
     def largest(self, each: Sequence[Tensor]) -> Tensor:
         (s,) = each
-        places = (self._keys.long() + 1).view(-1, *[1] * (s.dim() - 1)).expand_as(s)
-        return s.new_full((self._count + 1, *s.shape[1:]), -math.inf).scatter_reduce(0, places, s, "amax")[1:]
+        targets = (self._keys.long() + 1).view(-1, *[1] * (s.dim() - 1)).expand_as(s)
+        return s.new_full((self._count + 1, *s.shape[1:]), -math.inf).scatter_reduce(0, targets, s, "amax")[
+            1:
+        ]
 
     def total(self, each: Sequence[Tensor]) -> Tensor:
         states, *rest = each[0].shape

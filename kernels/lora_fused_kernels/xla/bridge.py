@@ -1,4 +1,4 @@
-"""The one place where torch_xla meets JAX. Everything behind it is a pure function of JAX arrays."""
+"""The one module where torch_xla meets JAX. Everything behind it is a pure function of JAX arrays."""
 
 import functools
 import importlib

@@ -17,7 +17,7 @@ from lora_fused_kernels.lora.gather_matmul import gather_matmul
 from lora_fused_kernels.lora.problem import MAX_FUSED_RANK
 
 from ..lora.sites import SumReader, are_exclusive
-from ..lora.terms import Frame, Term, frames_of, read_term
+from ..lora.terms import ResultAxes, Term, read_term, result_axes_of
 from ..rewrite.builder import Builder
 from ..rewrite.region import Region
 from ..rewrite.rule import Emitted, Match
@@ -58,14 +58,14 @@ class _AdapterReader(SumReader):
 
 @dataclass
 class _Site:
-    frame: Frame
+    frame: ResultAxes
     axes: tuple[Axis, ...]
     base: tuple[Factor, Rows]
     terms: list[tuple[Term, Rows]]
 
 
 def match_adapters(view: GraphView, root: Value) -> Match | None:
-    frame, top = next(frames_of(root, {}), (None, None))
+    frame, top = next(result_axes_of(root, {}), (None, None))
     if frame is None or top is None:
         return None
     summed = _AdapterReader(frame, 2)
@@ -101,14 +101,14 @@ def _emit(site: _Site, builder: Builder) -> list[Emitted]:
     by_constant_rows = all(term.rows for term in terms) and are_exclusive(frame, terms)
     has_plain_ranks = all(isinstance(frame.labels.size(term.depth), int) for term in terms)
     if by_constant_rows and has_plain_ranks and len({term.dtype for term in terms}) == 1:
-        launches = [emitter.by_rows(terms, lows)]
+        expands = [emitter.by_rows(terms, lows)]
     else:
         pairs = zip(terms, lows, strict=True)
-        launches = [emitter.by_rows([t], [low]) if t.rows else emitter.by_mask(t, low) for t, low in pairs]
+        expands = [emitter.by_rows([t], [low]) if t.rows else emitter.by_mask(t, low) for t, low in pairs]
     width = builder.size(frame.labels.size(frame.features))
-    for i, (low, bank, slots) in enumerate(launches):
+    for i, (low, bank, slots) in enumerate(expands):
         dtype = terms[i].dtype
-        out_dtype = root.dtype if i == len(launches) - 1 else torch.promote_types(root.dtype, dtype)
+        out_dtype = root.dtype if i == len(expands) - 1 else torch.promote_types(root.dtype, dtype)
         out = builder.call(gather_matmul, low, bank, slots, None, out, 1.0, 0, width, dtype, out_dtype)
     node = builder.rearrange(frame.labels, out, (frame.tokens, frame.features), site.axes)
     implementation = implementation_on(emitter.device, GROUPED, root.dtype, terms[0].dtype)
@@ -119,7 +119,7 @@ def _emit(site: _Site, builder: Builder) -> list[Emitted]:
 class _Emitter:
     """The arguments of the expands."""
 
-    def __init__(self, builder: Builder, frame: Frame) -> None:
+    def __init__(self, builder: Builder, frame: ResultAxes) -> None:
         self.builder, self.frame, self.labels = builder, frame, frame.labels
         self.device = frame.root.example.device
 
@@ -166,11 +166,14 @@ class _Emitter:
             ]
 
         slot_of = {row: slot for slot, term in enumerate(terms) for row in term.rows or ()}
-        place_of, count = {row: place for place, row in enumerate(slot_of)}, labels.size(terms[0].row_axis)
-        places = builder.integers([place_of.get(row, 0) for row in range(count)], self.device)
+        position_of, count = (
+            {row: position for position, row in enumerate(slot_of)},
+            labels.size(terms[0].row_axis),
+        )
+        positions = builder.integers([position_of.get(row, 0) for row in range(count)], self.device)
         grouped = builder.call(
             "reshape", builder.call(torch.cat, padded(lows)), len(slot_of), -1, builder.size(rank)
         )
-        low = builder.call("flatten", builder.call(operator.getitem, grouped, places), 0, 1)
+        low = builder.call("flatten", builder.call(operator.getitem, grouped, positions), 0, 1)
         bank = builder.call(torch.stack, padded([self._matrix(term) for term in terms]))
         return low, bank, builder.integers([slot_of.get(row, -1) for row in range(count)], self.device)

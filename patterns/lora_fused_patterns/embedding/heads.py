@@ -10,7 +10,7 @@ from lora_fused_kernels.embedding.heads import patched_linear
 from lora_fused_kernels.library import DECOMPOSED, JAX
 from lora_fused_kernels.routing import route
 
-from ..lora.terms import Frame, Term, frames_of, read_term
+from ..lora.terms import ResultAxes, Term, read_term, result_axes_of
 from ..rewrite.builder import Builder
 from ..rewrite.region import Region
 from ..rewrite.rule import Emitted, Match
@@ -24,7 +24,7 @@ from .rows import Patch
 
 @dataclass
 class _Head:
-    frame: Frame
+    frame: ResultAxes
     axes: tuple[Axis, ...]
     term: Term
     weight: Factor
@@ -44,7 +44,7 @@ def _multiplies_written_table(root: Value) -> bool:
 
 
 def match_head(view: GraphView, root: Value) -> Match | None:
-    for frame, top in frames_of(root, {}) if _multiplies_written_table(root) else ():
+    for frame, top in result_axes_of(root, {}) if _multiplies_written_table(root) else ():
         term = read_term(frame, top, 1)
         if (
             not term

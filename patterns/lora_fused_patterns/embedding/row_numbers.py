@@ -14,7 +14,7 @@ from torch import fx
 
 from lora_fused_kernels.embedding.gradient import gradient_divisors, share_gradient
 from lora_fused_kernels.embedding.lookup import lookup
-from lora_fused_kernels.embedding.places import fill_places, locate, replace_places
+from lora_fused_kernels.embedding.row_numbers import fill_row_numbers, locate, replace_row_numbers
 from lora_fused_kernels.routing import ERROR, WRAP
 
 from ..rewrite.builder import Builder
@@ -41,16 +41,16 @@ from .rows import (
 
 @dataclass(frozen=True)
 class _Span:
-    """Consecutive places, which need no tensor."""
+    """Consecutive numbers, which need no tensor."""
 
     start: Size
     shape: tuple[Size, ...]
 
 
 class _Listed(NamedTuple):
-    """For each row: its place, its gradient's divisor and its scale. None is 1 for all."""
+    """For each row: its number, its gradient's divisor and its scale. None is 1 for all."""
 
-    places: fx.Node
+    numbers: fx.Node
     divisors: fx.Node | None = None
     scales: fx.Node | None = None
 
@@ -73,13 +73,13 @@ class LookupBuilder:
     def build(self, rows: Rows) -> fx.Node:
         if isinstance(rows, Picked) and _is_whole_table(rows):
             self._kernel_checks = rows
-        places, divisors, scales = self._listed(rows)
-        shape = _shape(places)
+        numbers, divisors, scales = self._listed(rows)
+        shape = _shape(numbers)
         replaced = self._end_to_end([index for index, _ in self._patches]) if self._patches else None
         tables = [*self._tables, *(patch for _, patch in self._patches)]
         divisors = divisors and self._flat(divisors)
         both = self.call(
-            lookup, tables, len(self._patches), self._checked(places), None, replaced, divisors, self.dtype
+            lookup, tables, len(self._patches), self._checked(numbers), None, replaced, divisors, self.dtype
         )
         out = self.builder.reshape(self.call(operator.getitem, both, 0), (*shape, _shape(tables[0])[-1]))
         if scales is None:
@@ -102,9 +102,9 @@ class LookupBuilder:
         flat = [self._flat(node) for node in nodes]
         return flat[0] if len(flat) == 1 else self.call(torch.cat, flat)
 
-    def _checked(self, places: fx.Node) -> fx.Node:
-        """Eager refuses any index out of range, used or not. One place of -1 makes the kernel do so too."""
-        shape, places = _shape(places), self._flat(places)
+    def _checked(self, numbers: fx.Node) -> fx.Node:
+        """Eager refuses any index out of range, used or not. One number of -1 makes the kernel do so too."""
+        shape, numbers = _shape(numbers), self._flat(numbers)
         aligned: list[fx.Node] = []
         others: list[fx.Node] = []
         for flags in dict.fromkeys(self._out_of_range):
@@ -116,10 +116,10 @@ class LookupBuilder:
             (aligned if math.prod(_shape(flags)) == math.prod(shape) else others).append(self._flat(flags))
         if others:
             rest = self._end_to_end(others)
-            aligned.append(rest if _shape(rest) == _shape(places) else self.call("any", rest))
+            aligned.append(rest if _shape(rest) == _shape(numbers) else self.call("any", rest))
         for flags in aligned:
-            places = self.call("masked_fill", places, flags, -1)
-        return places
+            numbers = self.call("masked_fill", numbers, flags, -1)
+        return numbers
 
     def _index(self, operand: Operand, count: Size, negative: str) -> tuple[fx.Node, fx.Node]:
         builder = self.builder
@@ -147,24 +147,24 @@ class LookupBuilder:
         self._addressed += math.prod(span.shape)
         return span
 
-    def _as_listed(self, places: _Span | _Listed) -> _Listed:
-        return _Listed(self._count_up(places)) if isinstance(places, _Span) else places
+    def _as_listed(self, numbers: _Span | _Listed) -> _Listed:
+        return _Listed(self._count_up(numbers)) if isinstance(numbers, _Span) else numbers
 
     def _listed(self, rows: Rows) -> _Listed:
-        return self._as_listed(self._places(rows))
+        return self._as_listed(self._row_numbers(rows))
 
     def _alike(self, change: Callable[..., fx.Node], *sources: _Span | _Listed) -> _Listed:
-        """Do the same to the places, the divisors and the scales."""
+        """Do the same to the numbers, the divisors and the scales."""
         listed = [self._as_listed(source) for source in sources]
         results: list[Any] = []
         for nodes in zip(*listed, strict=True):
             dtype = next((example(node).dtype for node in nodes if node), None)
             pairs = zip(nodes, listed, strict=True)
-            filled = (node or self.call(torch.ones_like, own.places, dtype=dtype) for node, own in pairs)
+            filled = (node or self.call(torch.ones_like, own.numbers, dtype=dtype) for node, own in pairs)
             results.append(dtype and change(*filled))
         return _Listed(*results)
 
-    def _places(self, rows: Rows) -> _Span | _Listed:
+    def _row_numbers(self, rows: Rows) -> _Span | _Listed:
         builder, call = self.builder, self.call
         match rows:
             case Table(None, shape):
@@ -173,16 +173,16 @@ class LookupBuilder:
             case Table(Operand() as data, shape):
                 return self._add_table(builder.reshape(self.arrange(data), shape))
             case Reshaped(source, shape):
-                if isinstance(places := self._places(source), _Span):
-                    return replace(places, shape=shape)
-                return self._alike(lambda node: builder.reshape(node, shape), places)
+                if isinstance(numbers := self._row_numbers(source), _Span):
+                    return replace(numbers, shape=shape)
+                return self._alike(lambda node: builder.reshape(node, shape), numbers)
             case Rearranged(source, old, new):
                 return self._alike(
-                    lambda node: builder.rearrange(self.labels, node, old, new), self._places(source)
+                    lambda node: builder.rearrange(self.labels, node, old, new), self._row_numbers(source)
                 )
             case Chosen(mask, if_true, if_false):
                 choose = functools.partial(call, torch.where, self.arrange(mask))
-                return self._alike(choose, self._places(if_true), self._places(if_false))
+                return self._alike(choose, self._row_numbers(if_true), self._row_numbers(if_false))
             case Scaled():
                 return self._scaled(rows)
             case Picked():
@@ -197,7 +197,7 @@ class LookupBuilder:
 
     def _scaled(self, rows: Scaled) -> _Listed:
         listed, wide = self._listed(rows.source), torch.promote_types(self.dtype, torch.float32)
-        scales = listed.scales or self.call(torch.ones_like, listed.places, dtype=wide)
+        scales = listed.scales or self.call(torch.ones_like, listed.numbers, dtype=wide)
         if rows.by_row:
             value = rows.by_row.factor.value
             on_device = value.is_tensor and value.example.device == self.device
@@ -205,7 +205,7 @@ class LookupBuilder:
         return listed._replace(scales=self.call(operator.mul, scales, rows.scale))
 
     def _picked(self, rows: Picked) -> _Listed:
-        source, indices = self._places(rows.source), []
+        source, indices = self._row_numbers(rows.source), []
         for operand, count in zip(rows.indices, rows.sizes, strict=False):
             if rows is self._kernel_checks:
                 indices.append(self.arrange(operand))
@@ -214,12 +214,12 @@ class LookupBuilder:
                 indices.append(index)
                 self._out_of_range.append(out_of_range)
         if isinstance(source, _Span) and rows.axis == 0 and len(indices) == len(rows.sizes):
-            places = indices[0]
+            numbers = indices[0]
             for index, count in zip(indices[1:], rows.sizes[1:], strict=True):
-                places = self.call(
-                    operator.add, self.call(operator.mul, places, self.builder.size(count)), index
+                numbers = self.call(
+                    operator.add, self.call(operator.mul, numbers, self.builder.size(count)), index
                 )
-            listed = _Listed(self._plus(places, source.start))
+            listed = _Listed(self._plus(numbers, source.start))
         else:
             where = (*[slice(None)] * rows.axis, *map(self._clamped, indices, rows.sizes))
             listed = self._alike(lambda node: self.call(operator.getitem, node, where), source)
@@ -232,7 +232,7 @@ class LookupBuilder:
         )
 
     def _joined(self, rows: Joined) -> _Span | _Listed:
-        parts = [self._places(part) for part in rows.parts]
+        parts = [self._row_numbers(part) for part in rows.parts]
         spans = [part for part in parts if isinstance(part, _Span)]
         if len(spans) == len(parts) and rows.axis == 0 and rows.order is None:
             return _Span(spans[0].start, (sum(span.shape[0] for span in spans), *spans[0].shape[1:]))
@@ -242,27 +242,29 @@ class LookupBuilder:
         order = self.builder.integers(rows.order, self.device)
         return self._alike(lambda node: self.call(operator.getitem, node, order), joined)
 
-    def _overwritten(self, target: _Listed, places: fx.Node, start: Size) -> _Listed:
+    def _overwritten(self, target: _Listed, numbers: fx.Node, start: Size) -> _Listed:
         """Rows of a table that was added last have no divisor and no scale."""
 
         def kept(node: fx.Node | None) -> fx.Node | None:
             return node and self.call(
-                "masked_fill", node, self.call(operator.ge, places, self.builder.size(start)), 1
+                "masked_fill", node, self.call(operator.ge, numbers, self.builder.size(start)), 1
             )
 
-        return _Listed(places, kept(target.divisors), kept(target.scales))
+        return _Listed(numbers, kept(target.divisors), kept(target.scales))
 
     def _filled(self, rows: Filled) -> _Listed:
-        target, source = self._listed(rows.target), self._places(rows.source)
+        target, source = self._listed(rows.target), self._row_numbers(rows.source)
         assert isinstance(source, _Span)
         bounds = map(self.builder.size, (source.start, source.shape[0]))
         mask = self.arrange(rows.mask)
-        places, wrong = self.builder.call_for_two(fill_places, target.places, mask, *bounds, rows.uses_all)
+        numbers, wrong = self.builder.call_for_two(
+            fill_row_numbers, target.numbers, mask, *bounds, rows.uses_all
+        )
         self._out_of_range.append(wrong)
-        return self._overwritten(target, places, source.start)
+        return self._overwritten(target, numbers, source.start)
 
     def _patched(self, rows: Patched) -> _Span | _Listed:
-        patch, target, out_of_range = rows.patch, self._places(rows.target), None
+        patch, target, out_of_range = rows.patch, self._row_numbers(rows.target), None
         is_whole = self._kernel_checks is not None and self._kernel_checks.sizes == (rows.count,)
         if patch.known:
             index = self.builder.integers(patch.known, self.device)
@@ -280,12 +282,12 @@ class LookupBuilder:
         self._out_of_range += [out_of_range] if out_of_range else []
         start = self._add_table(new_rows).start
         return self._overwritten(
-            target, self.call(replace_places, target.places, index, self.builder.size(start)), start
+            target, self.call(replace_row_numbers, target.numbers, index, self.builder.size(start)), start
         )
 
 
 def _is_whole_table(rows: Picked) -> bool:
-    """Whether its tokens are places as they stand, with the range that the kernel checks by itself."""
+    """Whether its tokens are numbers as they stand, with the range that the kernel checks by itself."""
     steps = walk(rows.source)
     is_span = all(
         isinstance(step, Table | Reshaped | Patched)

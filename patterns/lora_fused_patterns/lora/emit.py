@@ -17,15 +17,15 @@ from ..rewrite.builder import Builder
 from ..rewrite.rule import Emitted
 from ..torch_internals import example
 from ..view.factors import Axis, Factor
-from .groups import Launch, plan_launches
-from .sites import Site
+from .groups import AdapterGroup, group_adapters
+from .sites import AdaptedSum
 from .terms import Term
 
 
 class _Operands:
     """One site's factors as the ops' arguments."""
 
-    def __init__(self, builder: Builder, site: Site) -> None:
+    def __init__(self, builder: Builder, site: AdaptedSum) -> None:
         self.builder, self.site, self.frame = builder, site, site.frame
         self.device = site.frame.root.example.device
 
@@ -94,16 +94,16 @@ class _Operands:
         return self.builder.rearrange(frame.labels, out, (frame.tokens, frame.features), self.site.axes)
 
 
-def emit_gather_matmul(site: Site, builder: Builder) -> list[Emitted]:
-    (launch,), (term,), frame = plan_launches(site), site.terms, site.frame
+def emit_gather_matmul(site: AdaptedSum, builder: Builder) -> list[Emitted]:
+    (group,), (term,), frame = group_adapters(site), site.terms, site.frame
     operands = _Operands(builder, site)
     bank = operands.matrix(term, 0, frame.features, term.depth)
     width = builder.size(frame.labels.size(frame.features))
     out = builder.call(
         gather_matmul,
-        operands.x(term, launch.x_dtype),
+        operands.x(term, group.x_dtype),
         bank,
-        *launch.emit_routing(builder),
+        *group.emit_routing(builder),
         operands.addend(),
         term.scale,
         0,
@@ -116,38 +116,36 @@ def emit_gather_matmul(site: Site, builder: Builder) -> list[Emitted]:
     return [Emitted(operands.result(out), "gather_matmul", implementation, "a lone shrink or expand")]
 
 
-def emit_projection(sites: Sequence[Site], builder: Builder) -> list[Emitted]:
-    """Siblings' first launches are one call. Each further launch adds to its own site's result."""
+def emit_projection(sites: Sequence[AdaptedSum], builder: Builder) -> list[Emitted]:
+    """Siblings' first groups are one call. Each further group adds to its own site's result."""
     operands = [_Operands(builder, site) for site in sites]
-    launches = [plan_launches(site) for site in sites]
+    groups = [group_adapters(site) for site in sites]
     bases = [each.base() for each in operands]
     outs, implementation = _project(
         operands,
-        [first for first, *_ in launches],
+        [first for first, *_ in groups],
         weights=[weight for weight, _ in bases if weight],
         biases=[bias for _, bias in bases],
         addends=[addend for each in operands if (addend := each.addend())],
     )
     results = []
-    for each, out, (_, *further) in zip(operands, outs, launches, strict=True):
-        for launch in further:
-            (out,), _ = _project([each], [launch], weights=[], biases=[None], addends=[out])
+    for each, out, (_, *further) in zip(operands, outs, groups, strict=True):
+        for group in further:
+            (out,), _ = _project([each], [group], weights=[], biases=[None], addends=[out])
         results.append(Emitted(each.result(out), "project", implementation, _describe(each.site, len(sites))))
     return results
 
 
 def _project(
     operands: Sequence[_Operands],
-    launches: Sequence[Launch],
+    groups: Sequence[AdapterGroup],
     weights: list[fx.Node],
     biases: list[fx.Node | None],
     addends: list[fx.Node],
 ) -> tuple[list[fx.Node], str]:
-    builder, lead, first = operands[0].builder, launches[0], launches[0].terms[0]
+    builder, lead, first = operands[0].builder, groups[0], groups[0].terms[0]
     out_dtype = lead.frame.root.dtype
-    entries = [
-        (o, launch, term) for o, launch in zip(operands, launches, strict=True) for term in launch.terms
-    ]
+    entries = [(o, group, term) for o, group in zip(operands, groups, strict=True) for term in group.terms]
     arguments: tuple[Any, ...] = (
         operands[0].x(first, out_dtype if weights else lead.x_dtype),
         weights,
@@ -156,13 +154,13 @@ def _project(
         [o.matrix(term, 0, term.rank, term.depth) for o, _, term in entries if not term.table],
         [o.matrix(term, 1, o.frame.features, term.rank) for o, _, term in entries if not term.table],
         [float(term.scale) for _, _, term in entries],
-        [o.gate(term, launch.gate_rows()) for o, launch, term in entries],
+        [o.gate(term, group.gate_rows()) for o, group, term in entries],
         [o.bias(term, term.dtype) for o, _, term in entries],
     )
     if first.rows is not None and operands[0].device.type == "cpu":
-        slots, order, *groups = lead.emit_known_groups(builder)
+        slots, order, *sorted_rows = lead.emit_known_groups(builder)
         op, implementation = projection.project_known_groups, DECOMPOSED
-        arguments += (slots, order, first.dtype, out_dtype, [], [], [], None, None, *groups)
+        arguments += (slots, order, first.dtype, out_dtype, [], [], [], None, None, *sorted_rows)
     else:
         arguments += (
             *lead.emit_routing(builder),
@@ -171,11 +169,11 @@ def _project(
             [float(term.dropout) for _, _, term in entries],
             *_tables([(o, term) for o, _, term in entries]),
         )
-        needs_grad = any(launch.frame.root.example.requires_grad for launch in launches)
+        needs_grad = any(group.frame.root.example.requires_grad for group in groups)
         problem = Projection(*fx.node.map_arg(arguments, example))
         op, implementation = projection.project, projection.implementation(problem, needs_grad)
     outs = builder.call(op, *arguments)
-    return [builder.call(operator.getitem, outs, i) for i in range(len(launches))], implementation
+    return [builder.call(operator.getitem, outs, i) for i in range(len(groups))], implementation
 
 
 def _tables(entries: Sequence[tuple[_Operands, Term]]) -> tuple[Any, ...]:
@@ -191,7 +189,7 @@ def _tables(entries: Sequence[tuple[_Operands, Term]]) -> tuple[Any, ...]:
     )
 
 
-def _describe(site: Site, siblings: int) -> str:
+def _describe(site: AdaptedSum, siblings: int) -> str:
     count = len(site.terms)
     parts = ["a bank of adapters" if site.terms[0].selector else f"{count} adapter{'s' * (count > 1)}"]
     parts += ["with the base"] if site.base else [f"alone: {site.note}"] if site.note else []

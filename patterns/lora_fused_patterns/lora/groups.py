@@ -1,4 +1,4 @@
-"""Which of a site's adapters share a launch, and how the rows choose among them."""
+"""Which of a site's adapters share one call, and how the rows choose among them."""
 
 import functools
 import operator
@@ -14,11 +14,11 @@ from lora_fused_kernels.lora.problem import MAX_FUSED_RANK, MAX_SEPARATE_ADAPTER
 from ..rewrite.builder import Builder
 from ..view.canonical import widens
 from ..view.factors import Axis, Factor
-from .sites import Site, are_exclusive
-from .terms import Frame, Term
+from .sites import AdaptedSum, are_exclusive
+from .terms import ResultAxes, Term
 
 
-def leading_tokens(frame: Frame, factors: list[Factor]) -> Axis:
+def leading_tokens(frame: ResultAxes, factors: list[Factor]) -> Axis:
     """The fewest leading token labels that cover the factors. The tokens inside them form a row."""
     tokens = frame.labels.flat(frame.tokens)
     carried = frame.labels.flat(*(axis for factor in factors for axis in factor.axes))
@@ -30,10 +30,10 @@ def _is_routed(term: Term) -> bool:
 
 
 @dataclass
-class Launch:
+class AdapterGroup:
     """One bank; or separate adapters, of which a row uses at most one; or adapters that all rows use."""
 
-    frame: Frame
+    frame: ResultAxes
     terms: list[Term]
 
     @property
@@ -68,7 +68,7 @@ class Launch:
         )
 
     def routing_key(self) -> Hashable:
-        """Equal for launches, at any site, that choose their adapters alike."""
+        """Equal for groups, at any site, that choose their adapters alike."""
         labels, rows = self.frame.labels, self.rows()
 
         def describe(term: Term) -> Hashable:
@@ -91,15 +91,15 @@ class Launch:
         return slots, builder.once(("order", key), lambda: builder.call(routing.group_rows, slots))
 
     def emit_known_groups(self, builder: Builder) -> tuple[fx.Node, fx.Node, fx.Node, list[int]]:
-        """For constant rows: `slots`, `order`, `places` and `group_rows`."""
+        """For constant rows: `slots`, `order`, `positions` and `group_rows`."""
         device, key = self.frame.root.example.device, self.routing_key()
         order = [row for term in self.terms for row in term.rows or ()]
-        place_of = {row: place for place, row in enumerate(order)}
-        places = [place_of.get(row, 0) for row in range(self.frame.labels.size(self.rows()))]
+        position_of = {row: position for position, row in enumerate(order)}
+        positions = [position_of.get(row, 0) for row in range(self.frame.labels.size(self.rows()))]
         return (
             builder.once(("slots", key), lambda: self._emit_slots(builder)),
             builder.once(("used rows", key), lambda: builder.integers(order, device)),
-            builder.once(("places", key), lambda: builder.integers(places, device)),
+            builder.once(("positions", key), lambda: builder.integers(positions, device)),
             [len(term.rows or ()) for term in self.terms],
         )
 
@@ -136,12 +136,12 @@ class Launch:
         return builder.call("to", slots, torch.int32)
 
 
-def plan_launches(site: Site) -> list[Launch]:
+def group_adapters(site: AdaptedSum) -> list[AdapterGroup]:
     """In order; the first takes the base along, and each adds to the result of the one before."""
-    launches: list[Launch] = []
+    groups: list[AdapterGroup] = []
     for term in site.terms:
-        if launches and launches[-1].takes(term):
-            launches[-1].terms.append(term)
+        if groups and groups[-1].takes(term):
+            groups[-1].terms.append(term)
         else:
-            launches.append(Launch(site.frame, [term]))
-    return launches
+            groups.append(AdapterGroup(site.frame, [term]))
+    return groups

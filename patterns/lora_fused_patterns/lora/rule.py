@@ -1,4 +1,4 @@
-"""The `lora` rule: find the sites, check them, and let siblings share a launch."""
+"""The `lora` rule: find the sites, check them, and let siblings share one call."""
 
 import functools
 from collections.abc import Hashable
@@ -14,15 +14,15 @@ from ..rewrite.rule import Findings, Match, OnFailure
 from ..view.canonical import Add, AddAdapters, Cast, Product, Scatter, Value, Where, is_view, widens
 from ..view.graph_view import GraphView
 from .emit import emit_gather_matmul, emit_projection
-from .groups import plan_launches
-from .sites import Site, read_site
+from .groups import group_adapters
+from .sites import AdaptedSum, read_adapted_sum
 
 # The gradient's cost grows with the bank, and a table this long holds embeddings, not adapters.
 _MOST_SLOTS = 4096
 
 
 def find_lora(view: GraphView, on_failure: OnFailure) -> Findings:
-    sites: list[Site] = []
+    sites: list[AdaptedSum] = []
     misses: dict[Value, Reason] = {}
     claimed: set[Value] = set()
     # Last to first, so that a whole sum is tried before its parts.
@@ -30,7 +30,7 @@ def find_lora(view: GraphView, on_failure: OnFailure) -> Findings:
         if root in claimed or not _could_be_root(root):
             continue
         try:
-            site = read_site(root, misses)
+            site = read_adapted_sum(root, misses)
             site = site and _checked(view, site, misses)
         except Exception as error:
             on_failure(root, error)
@@ -54,7 +54,7 @@ def _could_be_root(value: Value) -> bool:
     )
 
 
-def _checked(view: GraphView, site: Site, misses: dict[Value, Reason]) -> Site | None:
+def _checked(view: GraphView, site: AdaptedSum, misses: dict[Value, Reason]) -> AdaptedSum | None:
     is_dense = not any(term.selector or term.masks or term.rows for term in site.terms)
     reason = (
         unreadable_input(site.region(), takes_dtensors=is_dense)
@@ -69,7 +69,7 @@ def _checked(view: GraphView, site: Site, misses: dict[Value, Reason]) -> Site |
     return None
 
 
-def _unsupported(site: Site) -> Reason | None:
+def _unsupported(site: AdaptedSum) -> Reason | None:
     root, labels = site.frame.root, site.frame.labels
     device = root.example.device
     if (
@@ -87,33 +87,33 @@ def _unsupported(site: Site) -> Reason | None:
     return None
 
 
-def _sibling_key(site: Site) -> Hashable:
-    launch, frame = plan_launches(site)[0], site.frame
+def _sibling_key(site: AdaptedSum) -> Hashable:
+    group, frame = group_adapters(site)[0], site.frame
     start = "base" if site.base else site.addend and site.addend.value.dtype
-    gate_rows = frame.labels.size(launch.gate_rows())
-    return launch.operands_key(launch.terms[0]), launch.routing_key(), gate_rows, start, frame.root.dtype
+    gate_rows = frame.labels.size(group.gate_rows())
+    return group.operands_key(group.terms[0]), group.routing_key(), gate_rows, start, frame.root.dtype
 
 
-def _match_siblings(view: GraphView, sites: list[Site]) -> list[Match]:
+def _match_siblings(view: GraphView, sites: list[AdaptedSum]) -> list[Match]:
     matches = []
-    groups: list[list[Site]] = []
-    open_groups: dict[Hashable, list[Site]] = {}
+    all_siblings: list[list[AdaptedSum]] = []
+    open_siblings: dict[Hashable, list[AdaptedSum]] = {}
     for site in sites:
         if len(site.terms[0].matrices) == 1:
             matches.append(Match(site.region(), functools.partial(emit_gather_matmul, site)))
             continue
         key = _sibling_key(site)
-        group = open_groups.get(key)
-        if not group or len(group) == MAX_SIBLINGS or obstacle(view, _region([*group, site])):
-            group = open_groups[key] = []
-            groups.append(group)
-        group.append(site)
-    for group in groups:
-        terms = (term for site in group for term in site.terms if term.rows is not None)
+        siblings = open_siblings.get(key)
+        if not siblings or len(siblings) == MAX_SIBLINGS or obstacle(view, _region([*siblings, site])):
+            siblings = open_siblings[key] = []
+            all_siblings.append(siblings)
+        siblings.append(site)
+    for siblings in all_siblings:
+        terms = (term for site in siblings for term in site.terms if term.rows is not None)
         fixed = frozenset((term.matrices[0].value.origin.name, term.rows) for term in terms)
-        matches.append(Match(_region(group), functools.partial(emit_projection, group), fixed))
+        matches.append(Match(_region(siblings), functools.partial(emit_projection, siblings), fixed))
     return matches
 
 
-def _region(sites: list[Site]) -> Region:
+def _region(sites: list[AdaptedSum]) -> Region:
     return functools.reduce(Region.__or__, (site.region() for site in sites))

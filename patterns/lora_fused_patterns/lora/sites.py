@@ -27,17 +27,17 @@ from ..view.canonical import (
     widens,
 )
 from ..view.factors import Axis, Factor, Mask, Network, Selector
-from .terms import Frame, Term, frames_of, read_term
+from .terms import ResultAxes, Term, read_term, result_axes_of
 
 # How deep sums of adapters may nest on the side that is added, as in y + (d1 + (d2 + d3)).
 _MOST_NESTING = 3
 
 
 @dataclass
-class Site:
+class AdaptedSum:
     """result = (base or addend) + the terms. A term with one matrix is a gather-matmul, and stands alone."""
 
-    frame: Frame
+    frame: ResultAxes
     axes: tuple[Axis, ...]
     terms: list[Term] = field(default_factory=list)
     addend: Factor | None = None
@@ -53,13 +53,13 @@ class Site:
             inputs.append(self.addend)
         return Region((self.frame.root,), tuple(inner), tuple(inputs))
 
-    def without_base(self, note: str) -> Site:
+    def without_base(self, note: str) -> AdaptedSum:
         return replace(self, base=None, note=note)
 
 
-def read_site(root: Value, misses: dict[Value, Reason]) -> Site | None:
+def read_adapted_sum(root: Value, misses: dict[Value, Reason]) -> AdaptedSum | None:
     for matrices in (2, 1):
-        for frame, top in frames_of(root, misses):
+        for frame, top in result_axes_of(root, misses):
             if site := SumReader(frame, matrices).read(top):
                 return site
     return None
@@ -77,7 +77,7 @@ def _has_a_lone_matmul(value: Value, depth: int = _MOST_NESTING) -> bool:
     return not any(operand.contracts for operand in value.inputs)
 
 
-def choice_of(frame: Frame, term: Term) -> tuple[Hashable, set[int]] | None:
+def choice_of(frame: ResultAxes, term: Term) -> tuple[Hashable, set[int]] | None:
     """What decides whether a separate adapter applies to a row, and for which outcomes it does."""
     if term.rows is not None:
         return frame.labels.size(term.row_axis), set(term.rows)
@@ -88,7 +88,7 @@ def choice_of(frame: Frame, term: Term) -> tuple[Hashable, set[int]] | None:
     return None
 
 
-def are_exclusive(frame: Frame, terms: Sequence[Term]) -> bool:
+def are_exclusive(frame: ResultAxes, terms: Sequence[Term]) -> bool:
     """Whether no row can use two of them."""
     choices = [choice for term in terms if (choice := choice_of(frame, term))]
     outcomes = [outcome for _, own in choices for outcome in own]
@@ -99,20 +99,20 @@ def are_exclusive(frame: Frame, terms: Sequence[Term]) -> bool:
 class SumReader:
     """Reads adapters off a sum. A subclass may say what counts as one."""
 
-    def __init__(self, frame: Frame, matrices: int, nesting: int = 0) -> None:
+    def __init__(self, frame: ResultAxes, matrices: int, nesting: int = 0) -> None:
         self.frame, self.matrices, self.nesting = frame, matrices, nesting
         self.net = Network(frame.labels, frame.root.epoch)
         self.terms: list[Term] = []
         self.inside: set[Value] = set()
         self.restarts: list[Factor | None] = []  # where(mask, restart + adapter, the sum so far)
 
-    def read(self, top: Factor) -> Site | None:
+    def read(self, top: Factor) -> AdaptedSum | None:
         start = self.read_terms(top)
         if not self.terms:
             return None
         if start and isinstance(start.value.op, Zeros):
             start = None
-        site = Site(self.frame, top.axes, self.terms[::-1], start, opened=self.net.opened)
+        site = AdaptedSum(self.frame, top.axes, self.terms[::-1], start, opened=self.net.opened)
         if start and self.matrices == 2:
             self._join_base(site, start)
         if not site.terms or (start and start.value.node is None and not site.base):
@@ -376,10 +376,10 @@ class SumReader:
             return True
         return rank <= MAX_FUSED_RANK and any(not isinstance(size, int) or rank < size for size in sizes)
 
-    def _is_on_base(self, site: Site, term: Term) -> bool:
+    def _is_on_base(self, site: AdaptedSum, term: Term) -> bool:
         return site.base is not None and site.base.x_key(self.frame) == term.x_key(self.frame)
 
-    def _join_base(self, site: Site, start: Factor) -> None:
+    def _join_base(self, site: AdaptedSum, start: Factor) -> None:
         frame = self.frame
         base = read_term(frame, replace(start, shared=False), 1) if start.value.contracts else None
         if base is None or base.selector or base.masks or base.gates or base.scale != 1:

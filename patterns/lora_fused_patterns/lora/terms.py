@@ -22,7 +22,7 @@ _MOST_STEPS = 40
 
 
 @dataclass
-class Frame:
+class ResultAxes:
     """A result seen as [tokens, features]."""
 
     labels: Labels
@@ -32,14 +32,14 @@ class Frame:
     misses: dict[Value, Reason]
 
 
-def frames_of(root: Value, misses: dict[Value, Reason]) -> Iterator[tuple[Frame, Factor]]:
+def result_axes_of(root: Value, misses: dict[Value, Reason]) -> Iterator[tuple[ResultAxes, Factor]]:
     """The root with each choice of its features, the last axis first."""
     for feature_axes in _feature_axes(root):
         labels = Labels()
         axes = tuple(map(labels.new, root.shape))
         tokens = labels.flat(*(axis for i, axis in enumerate(axes) if i not in feature_axes))
         features = labels.flat(*(axes[i] for i in feature_axes))
-        yield Frame(labels, root, tokens, features, misses), Factor(root, axes, root.position)
+        yield ResultAxes(labels, root, tokens, features, misses), Factor(root, axes, root.position)
 
 
 def _feature_axes(root: Value) -> Iterator[Sequence[int]]:
@@ -90,11 +90,11 @@ class Term:
         inputs += [self.selector.index] if self.selector else []
         return [*inputs, self.bias.vector] if self.bias else inputs
 
-    def x_key(self, frame: Frame) -> Hashable:
+    def x_key(self, frame: ResultAxes) -> Hashable:
         return frame.labels.layout(self.x, frame.tokens, self.depth)
 
 
-def read_term(frame: Frame, factor: Factor, matrices: int, scale: float = 1.0) -> Term | None:
+def read_term(frame: ResultAxes, factor: Factor, matrices: int, scale: float = 1.0) -> Term | None:
     """Read a factor as x times this many matrices."""
     for find_selectors in (True, False):
         reader = _Reader(frame, factor, scale, find_selectors)
@@ -113,7 +113,7 @@ def _is_matmul(value: Value) -> bool:
 
 
 class _Reader:
-    def __init__(self, frame: Frame, factor: Factor, scale: float, find_selectors: bool) -> None:
+    def __init__(self, frame: ResultAxes, factor: Factor, scale: float, find_selectors: bool) -> None:
         self.frame, self.labels = frame, frame.labels
         self.net = Network(
             frame.labels, frame.root.epoch, [factor], scale=scale, find_selectors=find_selectors

@@ -12,10 +12,10 @@ from ..rewrite.builder import Builder
 from ..rewrite.rule import Emitted
 from ..torch_internals import example
 from ..view.factors import Axis, Factor
-from .proof import Found
+from .proof import ProvedMerge
 
 
-def _row_axes(found: Found) -> list[Axis]:
+def _row_axes(found: ProvedMerge) -> list[Axis]:
     """The kernel takes a stride for each. Segments come first."""
     segments = found.expansion.labels.flat(found.expansion.segments)
     labels = [label for label in found.rows if label not in segments]
@@ -23,7 +23,7 @@ def _row_axes(found: Found) -> list[Axis]:
     return [tuple(labels[:joined]), *((label,) for label in labels[joined:])]
 
 
-def emit_merge(found: Found, builder: Builder) -> list[Emitted]:
+def emit_merge(found: ProvedMerge, builder: Builder) -> list[Emitted]:
     expansion, root = found.expansion, found.root.value
     labels, device = expansion.labels, root.example.device
     rows, states = _row_axes(found), [expansion.states] if expansion.states else []
@@ -62,7 +62,7 @@ def emit_merge(found: Found, builder: Builder) -> list[Emitted]:
     return results
 
 
-def _describe(found: Found) -> str:
+def _describe(found: ProvedMerge) -> str:
     expansion = found.expansion
     states = "ragged" if expansion.owners else "stacked" if expansion.states else len(found.states)
     return f"{states} states" + ", each with its sum and maximum" * (not found.is_plain)

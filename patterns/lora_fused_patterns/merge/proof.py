@@ -27,7 +27,7 @@ class State(NamedTuple):
 
 
 @dataclass
-class Found:
+class ProvedMerge:
     """A merge, as `Merge` in the kernels describes it. Stacked states are one entry."""
 
     expansion: Expansion
@@ -61,7 +61,7 @@ class Prover:
         self.ratio = expansion.expand(root)
         self.inner = list(expansion.opened)
 
-    def find(self) -> Found | None:
+    def find(self) -> ProvedMerge | None:
         terms, totals = self._terms(self.ratio.top, 1), self._terms(self._divisor(), -1)
         features = self._features(terms)
         if not features or (len(terms) != 1 if self.expansion.states else len(terms) < 2):
@@ -95,7 +95,7 @@ class Prover:
         """The innermost axis along which the weights do not change."""
         weighed = [self.expansion.net.carried(each) for term in terms for each in self._unknowns(term, EXP)]
         taken = self.expansion.labels.set_of(self.expansion.segments).union(*weighed)
-        rows = Found(self.expansion, self.root, (), [], 1, False).rows
+        rows = ProvedMerge(self.expansion, self.root, (), [], 1, False).rows
         return tuple(label for label in rows if label not in taken)[-1:]
 
     def _exponents(self, terms: list[Monomial]) -> Iterator[tuple[float, list[Factor]]]:
@@ -132,7 +132,7 @@ class Prover:
 
     def _guess(
         self, features: Axis, terms: list[Monomial], totals: list[Monomial], rate: float, maxima: list[Factor]
-    ) -> Found | None:
+    ) -> ProvedMerge | None:
         carried, states, weighs = self.expansion.net.carried, [], False
         for term, maximum in zip(terms, maxima, strict=True):
             unknowns = self._unknowns(term, UNKNOWN)
@@ -141,10 +141,10 @@ class Prover:
                 return None
             weighs |= len(unknowns) > 1
             states.append(State(values[0], maximum, None))
-        guess = Found(self.expansion, self.root, features, states, rate, weighs, inner=self.inner)
+        guess = ProvedMerge(self.expansion, self.root, features, states, rate, weighs, inner=self.inner)
         return self._with_totals(guess, terms, totals)
 
-    def _with_totals(self, guess: Found, terms: list[Monomial], totals: list[Monomial]) -> Found:
+    def _with_totals(self, guess: ProvedMerge, terms: list[Monomial], totals: list[Monomial]) -> ProvedMerge:
         own = {self.algebra.part(total, EXP): self._unknowns(total, UNKNOWN) for total in totals}
         found = [own.get(self.algebra.part(term, EXP)) for term in terms]
         if not all(found):
@@ -154,7 +154,7 @@ class Prover:
             states=[s._replace(total=each[0]) for s, each in zip(guess.states, found, strict=True) if each],
         )
 
-    def _sides(self, guess: Found, shift: Factor | None = None) -> tuple[Ratio, Ratio]:
+    def _sides(self, guess: ProvedMerge, shift: Factor | None = None) -> tuple[Ratio, Ratio]:
         """The sum of the weighted values, and the sum of the weights."""
         algebra, expansion = self.algebra, self.expansion
         offset = expansion.expand(shift, True) if shift else algebra.constant(0)
@@ -171,7 +171,7 @@ class Prover:
             return algebra.sum(values[0], expansion.varies), algebra.sum(totals[0], expansion.varies)
         return functools.reduce(algebra.add, values), functools.reduce(algebra.add, totals)
 
-    def _normalised(self, guess: Found) -> Found | None:
+    def _normalised(self, guess: ProvedMerge) -> ProvedMerge | None:
         algebra, (summed, total) = self.algebra, self._sides(guess)
         if not algebra.are_equal(self.ratio, algebra.divide(summed, total)):
             return None
@@ -194,7 +194,7 @@ class Prover:
                 return self._with_sums(replace(guess, shift=shift), [(factor, 1.0)])
         return self._with_sums(guess, sums)
 
-    def _unnormalised(self, guess: Found, terms: list[Monomial]) -> Found | None:
+    def _unnormalised(self, guess: ProvedMerge, terms: list[Monomial]) -> ProvedMerge | None:
         """It is a merge if the weights' sum is taken too."""
         for factor in self._nearby(guess, []):
             ratio = self._try(factor, False)
@@ -204,7 +204,7 @@ class Prover:
                 return self._with_sums(replace(whole, shift=shift, normalises=False), [(factor, 1.0)])
         return None
 
-    def _shift_of(self, guess: Found, factor: Factor) -> Factor | None:
+    def _shift_of(self, guess: ProvedMerge, factor: Factor) -> Factor | None:
         """The value that the maxima are measured from, if the factor is the sum of the weights."""
         algebra, ratio, total = self.algebra, self._try(factor, False), self._sides(guess)[1]
         if ratio is None or ratio.bottom != ONE or len(ratio.top) != len(total.top):
@@ -233,10 +233,10 @@ class Prover:
                 waiting += value.inputs
         return list(inner.values())
 
-    def _with_sums(self, found: Found, sums: list[tuple[Factor, float]]) -> Found:
+    def _with_sums(self, found: ProvedMerge, sums: list[tuple[Factor, float]]) -> ProvedMerge:
         return replace(found, sums=sums, inner=self._inner_of(sums))
 
-    def _nearby(self, guess: Found, settled: list[tuple[Factor, float]]) -> Iterator[Factor]:
+    def _nearby(self, guess: ProvedMerge, settled: list[tuple[Factor, float]]) -> Iterator[Factor]:
         """What is computed from the maxima and has a number for each row, in each layout."""
         roles, names = self.expansion.roles, {name_of_contents(state.maximum.value) for state in guess.states}
         starts = [state.maximum.value for state in guess.states]

@@ -1,4 +1,4 @@
-"""The `merge` rule: prove each merge, join chains of them, and find the place for the call."""
+"""The `merge` rule: prove each merge, join chains of them, and find where the call goes."""
 
 import functools
 from collections.abc import Callable, Collection
@@ -19,7 +19,7 @@ from ..view.graph_view import GraphView
 from .algebra import NoProof, OverBudget
 from .emit import emit_merge
 from .expansion import Expansion, Sums
-from .proof import Found, Prover, State
+from .proof import ProvedMerge, Prover, State
 from .roles import Role, Roles
 
 # A row's states are taken in turn, so a longer axis is better left to a parallel reduction.
@@ -28,7 +28,7 @@ _MOST_STACKED = 256
 
 def find_merges(view: GraphView, on_failure: OnFailure) -> Findings:
     roles, findings = Roles(view), Findings()
-    merges: dict[Value, Found] = {}
+    merges: dict[Value, ProvedMerge] = {}
     too_large: list[Value] = []
     for root in view.values:
         if roles.of(root) is not Role.WEIGHTED or not _could_be_root(root):
@@ -54,7 +54,7 @@ def find_merges(view: GraphView, on_failure: OnFailure) -> Findings:
             continue
         try:
             found = _with_earlier_merges(view, merges, found)
-            region = _unsupported(view, found) or _placed(view, found)
+            region = _unsupported(view, found) or _region_of(view, found)
         except Exception as error:
             on_failure(root, error)
             continue
@@ -76,7 +76,7 @@ def _could_be_root(value: Value) -> bool:
     )
 
 
-def _results(found: Found) -> set[Value]:
+def _results(found: ProvedMerge) -> set[Value]:
     return {found.root.value, *(factor.value for factor, _ in found.sums)}
 
 
@@ -91,7 +91,7 @@ def _with_its_cast(root: Value) -> Value:
 
 def _read(
     roles: Roles, labels: Labels, root: Value, given: Factor | None, own: Collection[Value]
-) -> Found | None:
+) -> ProvedMerge | None:
     root = root if given else _with_its_cast(root)
     top = (
         replace(given, shared=False)
@@ -117,7 +117,7 @@ def _read(
     return best
 
 
-def _prove(start: Callable[[], Expansion], top: Factor) -> tuple[Expansion, Found | None]:
+def _prove(start: Callable[[], Expansion], top: Factor) -> tuple[Expansion, ProvedMerge | None]:
     expansion = start()
     splits = expansion.labels.splits
     try:
@@ -128,7 +128,7 @@ def _prove(start: Callable[[], Expansion], top: Factor) -> tuple[Expansion, Foun
     return (expansion, found) if found or splits == expansion.labels.splits else _prove(start, top)
 
 
-def _in_both_orders(start: Callable[[int], Expansion], top: Factor) -> Found | None:
+def _in_both_orders(start: Callable[[int], Expansion], top: Factor) -> ProvedMerge | None:
     """As in max(a, b) + log1p(exp(-|a - b|)): the same merge, whichever of two maxima is the larger."""
     first, second = (_prove(functools.partial(start, sign), top)[1] for sign in (1, -1))
     if not first or not second or not first.is_plain or not second.is_plain or first.expansion.states:
@@ -146,7 +146,7 @@ def _in_both_orders(start: Callable[[int], Expansion], top: Factor) -> Found | N
     )
 
 
-def _is_of_states(found: Found) -> bool:
+def _is_of_states(found: ProvedMerge) -> bool:
     """Attention is the same identity over its keys, but there all queries share the values."""
     expansion, flat = found.expansion, found.expansion.labels.flat
     carried, features = expansion.net.carried, set(flat(found.features))
@@ -164,7 +164,9 @@ def _is_of_states(found: Found) -> bool:
     )
 
 
-def _with_earlier_merges(view: GraphView, merges: dict[Value, Found], found: Found) -> Found:
+def _with_earlier_merges(
+    view: GraphView, merges: dict[Value, ProvedMerge], found: ProvedMerge
+) -> ProvedMerge:
     """Merging is associative: a state that is itself a merge gives way to that merge's states."""
     expansion, waiting = found.expansion, list(found.states)
     kept: list[State] = []
@@ -182,14 +184,14 @@ def _with_earlier_merges(view: GraphView, merges: dict[Value, Found], found: Fou
             and len(kept + waiting + first.states) <= MAX_SEPARATE_STATES
         ):
             longer = replace(found, states=[*kept, *first.states, *waiting], inner=found.inner + first.inner)
-            if not isinstance(_placed(view, longer), Reason):
+            if not isinstance(_region_of(view, longer), Reason):
                 found, waiting = longer, first.states + waiting
                 continue
         kept.append(state)
     return found
 
 
-def _continues(found: Found, first: Found, maximum: Factor) -> bool:
+def _continues(found: ProvedMerge, first: ProvedMerge, maximum: Factor) -> bool:
     key, flat, algebra = found.expansion.key, found.expansion.labels.flat, found.expansion.algebra
     return (
         first.is_plain
@@ -201,12 +203,12 @@ def _continues(found: Found, first: Found, maximum: Factor) -> bool:
     )
 
 
-def _inputs(found: Found) -> tuple[Factor, ...]:
+def _inputs(found: ProvedMerge) -> tuple[Factor, ...]:
     by_state = (factor for state in found.states for factor in state)
     return tuple(filter(None, (*by_state, found.shift, found.expansion.owners)))
 
 
-def _unsupported(view: GraphView, found: Found) -> Reason | None:
+def _unsupported(view: GraphView, found: ProvedMerge) -> Reason | None:
     root, expansion = found.root.value, found.expansion
     device, count = root.example.device, expansion.labels.size(expansion.states)
     if reason := why_no_kernel(Region((root,), tuple(found.inner), _inputs(found))):
@@ -229,23 +231,23 @@ def _unsupported(view: GraphView, found: Found) -> Reason | None:
     return None
 
 
-def _placed(view: GraphView, found: Found) -> Region | Reason:
+def _region_of(view: GraphView, found: ProvedMerge) -> Region | Reason:
     """The call goes where v is made, or else before the first write to one of its inputs."""
     root, inputs = found.root.value, _inputs(found)
     writes = [write.position for f in inputs for write in writes_in_the_way(view, f, root.position)]
     reason = None
-    for place in [root.position, *sorted(writes)[: not root.visible_write]]:
-        found.sums = [each for each in found.sums if _can_be_replaced(view, each[0].value, place)]
+    for position in [root.position, *sorted(writes)[: not root.visible_write]]:
+        found.sums = [each for each in found.sums if _can_be_replaced(view, each[0].value, position)]
         roots = (root, *(factor.value for factor, _ in found.sums))
-        region = Region(roots, _without_needed_writes(found, roots), inputs, place)
+        region = Region(roots, _without_needed_writes(found, roots), inputs, position)
         problem = unreadable_input(region) or obstacle(view, region)
-        if not problem and view.values[place].epoch == root.epoch:
+        if not problem and view.values[position].epoch == root.epoch:
             return region
         reason = reason or problem
     return reason or reasons.MODE_CHANGES
 
 
-def _without_needed_writes(found: Found, roots: Collection[Value]) -> tuple[Factor, ...]:
+def _without_needed_writes(found: ProvedMerge, roots: Collection[Value]) -> tuple[Factor, ...]:
     """A write that others read, through any number of our steps, stays until they are gone too."""
     inside = {factor.value for factor in found.inner} - set(roots)
     waiting = [value for value in inside if any(u not in inside and u not in roots for u in value.users)]
@@ -259,6 +261,6 @@ def _without_needed_writes(found: Found, roots: Collection[Value]) -> tuple[Fact
     return tuple(f for f in found.inner if not (f.value.is_write and f.value in needed))
 
 
-def _can_be_replaced(view: GraphView, value: Value, place: int) -> bool:
+def _can_be_replaced(view: GraphView, value: Value, position: int) -> bool:
     """Those who read a sum before the call keep the old one, so the two must not part ways."""
-    return value.position > place or not view.writes_between(value, -1, len(view.values))
+    return value.position > position or not view.writes_between(value, -1, len(view.values))

@@ -35,7 +35,7 @@ class Excerpt:
     position: int  # autocast is as it is here
 
 
-class Cutter:
+class ExcerptCutter:
     """Follows the edits of one graph."""
 
     def __init__(self, part: str, graph: fx.Graph) -> None:

@@ -17,16 +17,16 @@ from ..view.graph_view import GraphView
 
 @dataclass(frozen=True)
 class Region:
-    """The new call goes at `place`, or where the first root is. Inner values that others use stay."""
+    """Without `goes_at`, the new call goes where the first root is. Inner values that others use stay."""
 
     roots: tuple[Value, ...]
     inner: tuple[Factor, ...]
     inputs: tuple[Factor, ...]
-    place: int | None = None
+    goes_at: int | None = None
 
     @property
     def position(self) -> int:
-        return min(root.position for root in self.roots) if self.place is None else self.place
+        return min(root.position for root in self.roots) if self.goes_at is None else self.goes_at
 
     def __or__(self, other: Region) -> Region:
         return Region(self.roots + other.roots, self.inner + other.inner, self.inputs + other.inputs)

@@ -286,7 +286,7 @@ def test_under_strict_it_raises():
 
 @pytest.mark.parametrize("trains", [False, True])
 def test_a_layer_that_the_pass_misses(monkeypatch, trains):
-    monkeypatch.setattr("lora_fused_patterns.lora.rule.read_site", lambda *args: None)
+    monkeypatch.setattr("lora_fused_patterns.lora.rule.read_adapted_sum", lambda *args: None)
     tokens, says = torch.ones(2, 3, dtype=torch.long, device=DEVICE), "unfused in layers.0.self_attn.q_proj"
     fast, plain = twins(small(), options=LENIENT)
     with torch.set_grad_enabled(trains):

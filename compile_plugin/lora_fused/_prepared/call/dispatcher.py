@@ -15,7 +15,7 @@ from ..._compat import eager, frames, peft
 from ..._compat.transformers import cache_layers_in
 from ..._inspection.recording import listening_reports
 from ..subclassing import plain_forward
-from . import caches, notices, planner
+from . import caches, notices, router
 from .inventory import Inventory
 from .layers import LayerState, Refused
 from .mix import Mix, batch_size, names_in, read_mix, repeated, sequence_inputs
@@ -105,13 +105,13 @@ class Dispatcher:
             for attributes in switched_off:
                 attributes[peft.DISABLED] = True
 
-    def _plan(self, call: Call, repeats: int, gradients_last: bool) -> Routing:
+    def _route(self, call: Call, repeats: int, gradients_last: bool) -> Routing:
         inventory, runner, mix = self.inventory, self.runner, call.mix and repeated(call.mix, repeats)
         if cause := _why_all_by_peft():
             self.notices.of_the_call(f"{cause}, the model runs PEFT's own code, uncompiled")
             call.eager = True
         is_compiled = runner is not None and not call.tracer
-        manner = planner.Manner(
+        manner = router.Manner(
             tracks_gradients=torch.is_grad_enabled() and not call.generates,
             may_break=is_compiled and runner is not None and not runner.fullgraph,
             must_not_break=is_compiled and runner is not None and runner.fullgraph,
@@ -119,7 +119,7 @@ class Dispatcher:
             in_plain_torch=runner is not None and runner.leaves_lora_alone,
             all_by_peft=bool(cause),
         )
-        routing = planner.plan(inventory, mix, manner, call.inputs)
+        routing = router.route(inventory, mix, manner, call.inputs)
         self.notices.of_layers(inventory.unrouted, mix is not None, runner is not None and runner.strict)
         if self._ownership.states is not inventory.states:
             self._ownership = Ownership(self.core, inventory.states)
@@ -133,7 +133,7 @@ class Dispatcher:
     def routed(self, call: Call, repeats: int = 1, gradients_last: bool = False) -> Iterator[Routing]:
         routing = call.routings.get(repeats)
         if routing is None or not call.is_settled or routing.all_by_peft:
-            routing = call.routings[repeats] = self._plan(call, repeats, gradients_last)
+            routing = call.routings[repeats] = self._route(call, repeats, gradients_last)
         with (
             in_force(routing),
             _without_fused_encoders(call.mix is not None and self._ownership.has_encoders),
@@ -163,7 +163,7 @@ class Dispatcher:
             self.forgive_reads(call)
         if eager.next_autograd_node() != first_node and not call.generates:
             results = [each for each in eager.tensors_in(outputs) if each.grad_fn]
-            self.inventory.board.attach(routing, results, first_node)
+            self.inventory.shared.attach(routing, results, first_node)
         return outputs
 
     def forgive_reads(self, call: Call) -> None:

@@ -21,7 +21,7 @@ from ..store.watch import Snapshot, Watch, distrust_contents
 from ..subclassing import has_own_forward, plain_class, state_of
 from . import layers
 from .layers import LayerState
-from .routing import Board
+from .routing import Shared
 
 _SWITCHED = Reason("its adapters are switched or merged unlike the other layers'", only_in_mixes=True)
 _PRE_HOOK = Reason("it has a forward pre-hook, which may write to its adapters", only_in_mixes=True)
@@ -58,7 +58,7 @@ class Adapter:
 
 class Inventory:
     def __init__(self, model: nn.Module) -> None:
-        self.board = Board()
+        self.shared = Shared()
         self.room = Room()
         self.slot_of: dict[str, int] = {}
         self.adapters: dict[str, Adapter] = defaultdict(Adapter)
@@ -153,7 +153,7 @@ class Inventory:
         paths = {module: path for path, module in self.modules.items() if peft.is_adapted(module)}
         tree.dicts(*(eager.children_of(module) for module in self.modules.values() if module not in paths))
         known = set(self.states)
-        self.states = [layers.adopt(layer, path, self.board) for layer, path in paths.items()]
+        self.states = [layers.adopt(layer, path, self.shared) for layer, path in paths.items()]
         for state in known.difference(self.states):
             self._drop(state)
         for state in [state for state in self.states if state not in known]:

@@ -13,12 +13,12 @@ from ..kinds.kind import Reason
 from ..kinds.rows import RowError, Rows
 from ..subclassing import Mixin, extend, plain_class, restore, state_of
 from .mix import columns, is_weighted, only, repeated
-from .routing import Board, Port, Routing
+from .routing import Routing, Shared, TracedState
 
 
-class LayerState(Port):
-    def __init__(self, layer: nn.Module, path: str, board: Board) -> None:
-        super().__init__(board)
+class LayerState(TracedState):
+    def __init__(self, layer: nn.Module, path: str, shared: Shared) -> None:
+        super().__init__(shared)
         self.layer: peft.TunerLayer = layer
         self.path = path
         self.own_reason: Reason | None = None
@@ -79,16 +79,16 @@ _mixed_by_peft_outside_graph = torch.compiler.disable(_mixed_by_peft)
 
 
 class _Scales(dict[str, Any]):
-    def __init__(self, items: Mapping[str, object], board: Board) -> None:
+    def __init__(self, items: Mapping[str, object], shared: Shared) -> None:
         super().__init__(items)
-        self.board = board
+        self.shared = shared
 
     def __setitem__(self, name: str, value: object) -> None:
-        self.board.changed()
+        self.shared.changed()
         super().__setitem__(name, value)
 
     def update(self, *args: Any, **kwargs: Any) -> None:
-        self.board.changed()
+        self.shared.changed()
         super().update(*args, **kwargs)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -96,15 +96,15 @@ class _Scales(dict[str, Any]):
 
 
 class _Layer(Mixin):
-    """It tells the board of a scale or a switch that changes in the middle of a call."""
+    """It reports a scale or a switch that changes in the middle of a call."""
 
     _lora_fused: LayerState
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         state = self._lora_fused
-        if (routing := state.board.current()) is not None:
+        if (routing := state.shared.current()) is not None:
             operands = state.operands
-        elif state.board.has_trained and (routing := state.board.being_recomputed()) is not None:
+        elif state.shared.has_trained and (routing := state.shared.being_recomputed()) is not None:
             operands = routing.own.get(state, state.usual)
         if routing is None or "adapter_names" in kwargs:
             return self._plain_class.forward(self, *args, **kwargs)
@@ -123,7 +123,7 @@ class _Layer(Mixin):
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
         if name == "scaling" or name in peft.SWITCHES:
-            self._lora_fused.board.changed()
+            self._lora_fused.shared.changed()
         self._plain_class.__setattr__(self, name, value)
 
     def _apply(self: Any, *args: Any, **kwargs: Any) -> nn.Module:
@@ -131,14 +131,14 @@ class _Layer(Mixin):
         before = [(each.dtype, each.device) for each in self.parameters()]
         self._plain_class._apply(self, *args, **kwargs)
         if before != [(each.dtype, each.device) for each in self.parameters()]:
-            self._lora_fused.board.changed()
+            self._lora_fused.shared.changed()
             self._lora_fused.reset()
         return self
 
 
 def _noticed(plain: Callable[..., object]) -> Callable[..., object]:
     def method(self: _Layer, *args: object, **kwargs: object) -> object:
-        self._lora_fused.board.changed()
+        self._lora_fused.shared.changed()
         return plain(self, *args, **kwargs)
 
     return method
@@ -154,11 +154,11 @@ def _noticed_methods(plain: type[nn.Module]) -> dict[str, object]:
     return {name: _noticed(getattr(plain, name)) for name in names if hasattr(plain, name)}
 
 
-def adopt(layer: nn.Module, path: str, board: Board) -> LayerState:
-    if state_of(layer) is None or state_of(layer).board is not board:
+def adopt(layer: nn.Module, path: str, shared: Shared) -> LayerState:
+    if state_of(layer) is None or state_of(layer).shared is not shared:
         peft.check(layer)
         dismiss(layer)
-        extend(layer, LayerState(layer, path, board), _Layer, methods=_noticed_methods)
+        extend(layer, LayerState(layer, path, shared), _Layer, methods=_noticed_methods)
     state: LayerState = state_of(layer)
     state.path = path
     return state
@@ -168,9 +168,9 @@ def notice_scales(state: LayerState) -> None:
     attributes = vars(state.layer)
     if (
         isinstance(state.layer, peft.LoraLayer)
-        and getattr(attributes["scaling"], "board", None) is not state.board
+        and getattr(attributes["scaling"], "shared", None) is not state.shared
     ):
-        attributes["scaling"] = _Scales(attributes["scaling"], state.board)
+        attributes["scaling"] = _Scales(attributes["scaling"], state.shared)
 
 
 def dismiss(layer: nn.Module) -> None:

@@ -103,7 +103,7 @@ class Ownership:
         )
         trial = Routing(
             (), None, sequence_inputs(args, kwargs),
-            board=routing.board, for_peft=ForPeft([()] * count, False), all_by_peft=True,
+            shared=routing.shared, for_peft=ForPeft([()] * count, False), all_by_peft=True,
         )  # fmt: skip
         gpus = [each.device for each in inputs if each.is_cuda]
         with torch.no_grad(), torch.random.fork_rng(gpus), in_force(trial), _in_eval_mode(module):

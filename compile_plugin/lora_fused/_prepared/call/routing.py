@@ -29,19 +29,19 @@ class ForPeft(NamedTuple):
     outside_graph: bool  # tracing it would compile the whole model again for each mix
 
 
-class Port:
+class TracedState:
     """All that compiled code reads of a layer's state, so that a new mix passes its guards."""
 
-    def __init__(self, board: "Board") -> None:
-        self.board = board
+    def __init__(self, shared: "Shared") -> None:
+        self.shared = shared
         self.usual: Operands | None = None  # None: PEFT's forward runs
         self.operands: Operands | None = None  # those of the call in progress
 
 
 @dataclass(eq=False, kw_only=True)
 class Routing(Rows):
-    board: "Board"
-    own: dict[Port, Operands | None] = field(default_factory=dict)  # where they are not the usual ones
+    shared: "Shared"
+    own: dict[TracedState, Operands | None] = field(default_factory=dict)  # where they are not the usual ones
     for_peft: ForPeft | None = None  # None: the active adapters
     layer_kwargs: dict[str, object] = field(default_factory=dict)
     all_by_peft: bool = False
@@ -49,7 +49,7 @@ class Routing(Rows):
     copies: list[Copy] = field(default_factory=list)  # what filled those stacks
 
 
-class Board:
+class Shared:
     """What a model's layers share."""
 
     def __init__(self) -> None:
@@ -60,7 +60,7 @@ class Board:
 
     def current(self) -> Routing | None:
         routing: Routing | None = getattr(this_thread, "routing", None)
-        return routing if routing is not None and routing.board is self else None
+        return routing if routing is not None and routing.shared is self else None
 
     def changed(self) -> None:
         """The model's own forward, or a hook, may change a scale or a switch."""
@@ -123,7 +123,7 @@ def in_force(routing: Routing) -> Iterator[None]:
 
 
 def _switch(old: Routing | None, new: Routing | None) -> None:
-    for port in old.own if old else ():
-        port.operands = port.usual
-    for port, operands in new.own.items() if new else ():
-        port.operands = operands
+    for state in old.own if old else ():
+        state.operands = state.usual
+    for state, operands in new.own.items() if new else ():
+        state.operands = operands

@@ -23,7 +23,7 @@ from ..call.runner import Purpose
 from ..subclassing import Mixin, has_own_forward, plain_class
 
 _MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
-_MASKED_ATTENTION = ("sdpa", "eager")  # others may look at a static cache's empty places
+_MASKED_ATTENTION = ("sdpa", "eager")  # others may look at a static cache's empty entries
 
 
 def run(

@@ -74,13 +74,13 @@ def _undone_on_failure(model: nn.Module, name: str) -> Iterator[None]:
     containers = [(each, each.copy()) for each in held]
     modes = [(module, module.training) for module in model.modules()]
     tensors = _tensors(model)
-    places = {each: (each.requires_grad, each.data) for each in tensors.values()}
+    memory = {each: (each.requires_grad, each.data) for each in tensors.values()}
     values = {each: each.detach().clone() for key, each in tensors.items() if f".{name}." in f"{key}."}
 
     def keep_what_it_overwrites(_: nn.Module, incoming: Mapping[str, Tensor], *__: object) -> None:
         """An adapter's file may hold biases and embeddings of the base."""
         for key, tensor in _tensors(model).items():
-            if key in incoming and tensor in places and tensor not in values:
+            if key in incoming and tensor in memory and tensor not in values:
                 values[tensor] = tensor.detach().clone()
 
     try:
@@ -92,7 +92,7 @@ def _undone_on_failure(model: nn.Module, name: str) -> Iterator[None]:
             (container.extend if isinstance(container, list) else container.update)(before)
         for module, training in modes:
             module.training = training
-        for tensor, (requires_grad, data) in places.items():
+        for tensor, (requires_grad, data) in memory.items():
             if eager.owns_memory(tensor):
                 tensor.data = data
             if tensor in values:

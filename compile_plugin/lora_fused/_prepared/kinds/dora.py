@@ -93,7 +93,7 @@ class Dora(LinearLora):
         if peft.is_dora(self.layer, name):
             seen.contents(self.layer, *tensors)
         else:
-            seen.places(*tensors)
+            seen.addresses(*tensors)
 
     def put(self, slot: int, name: str | None) -> None:
         super().put(slot, name)

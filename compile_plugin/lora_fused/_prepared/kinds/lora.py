@@ -52,7 +52,7 @@ class Lora(Kind):
         return Reading(Room(rank=len(a)), tensors)
 
     def watch(self, name: str, seen: Snapshot, *tensors: Tensor) -> None:
-        seen.places(*tensors)
+        seen.addresses(*tensors)
 
     def put(self, slot: int, name: str | None) -> None:
         parts = {} if name is None else self.parts(name)

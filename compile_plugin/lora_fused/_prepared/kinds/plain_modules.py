@@ -73,7 +73,7 @@ def _why_not_a_head(head: nn.Module) -> Reason | None:
 def why_not_plain(module: nn.Module, seen: Snapshot) -> Reason | None:
     seen.modules(*module.modules())
     seen.dicts(eager.children_of(module))
-    seen.places(*module.parameters())
+    seen.addresses(*module.parameters())
     seen.sizes(*module.parameters())
     if cause := why_called(*module.modules()):
         return Reason(f"a module that it stands for {cause}", True)

@@ -44,9 +44,9 @@ class TokenOperands:
         if padding is not None and rows.requires_grad:
             rows = torch.where((self.tokens[:-1] == padding)[..., None], rows.detach(), rows)
         numbers = torch.arange(rows.shape[1], device=rows.device)
-        place = torch.where(tokens[..., None] == self.tokens[slots][:, None], numbers, -1).amax(-1)
-        trained = rows[slots[:, None], place].to(original.weight.dtype)
-        return torch.where((place >= 0)[..., None], trained, F.embedding(tokens, original.weight, padding))
+        number = torch.where(tokens[..., None] == self.tokens[slots][:, None], numbers, -1).amax(-1)
+        trained = rows[slots[:, None], number].to(original.weight.dtype)
+        return torch.where((number >= 0)[..., None], trained, F.embedding(tokens, original.weight, padding))
 
     def _head(self, original: nn.Linear, hidden: Tensor, slots: Tensor) -> Tensor:
         out = F.linear(hidden, original.weight, original.bias)
@@ -98,7 +98,7 @@ class TrainedTokens(Kind):
 
     def check(self, name: str, seen: Snapshot) -> Reason | Reading:
         (rows, tokens), weight = self._parts(name), self.layer.original_module.weight
-        seen.places(rows)
+        seen.addresses(rows)
         seen.lists(self.layer.token_adapter.token_indices[name])
         if len(set(tokens)) != len(tokens) or not all(0 <= token < len(weight) for token in tokens):
             return Reason(f"the trainable tokens of adapter {name!r} repeat or are out of range", True)

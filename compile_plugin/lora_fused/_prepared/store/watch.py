@@ -102,7 +102,7 @@ class Snapshot:
             else:
                 self.dicts(attributes)
 
-    def places(self, *tensors: Tensor | None) -> None:
+    def addresses(self, *tensors: Tensor | None) -> None:
         """Where they lie, which assigning to `.data` changes."""
         for tensor in tensors:
             if tensor is not None and eager.owns_memory(tensor):
@@ -119,7 +119,7 @@ class Snapshot:
         for tensor in tensors:
             self._note(tensor, *[eager.version_of] * (not tensor.is_inference()))
             if tensor.device.type == "xla":
-                self.places(tensor)
+                self.addresses(tensor)
             elif eager.is_under_fsdp(
                 owner
             ):  # it resizes storages, which torch fails at once they are flagged

@@ -20,10 +20,10 @@ _ZERO_BYTES = 8192
 
 
 @triton.jit
-def _key_at(keys_ptr: tl.tensor, order_ptr: tl.tensor, place: tl.tensor, tokens: tl.tensor) -> tl.tuple:
-    """The token at a place in the sorted order, and its key; -1 beyond either end."""
-    inside = (place >= 0) & (place < tokens)
-    token = tl.load(order_ptr + place, inside, 0).to(tl.int64)
+def _key_at(keys_ptr: tl.tensor, order_ptr: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tuple:
+    """The token at a position in the sorted order, and its key; -1 beyond either end."""
+    inside = (position >= 0) & (position < tokens)
+    token = tl.load(order_ptr + position, inside, 0).to(tl.int64)
     return token, tl.load(keys_ptr + token, inside, -1).to(tl.int64)
 
 
@@ -114,8 +114,8 @@ def lora_fused_sum_parts(
 @triton.jit
 def lora_fused_zero(out_ptr: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     """torch's own fill gives a program so little to write that launching them takes longer than writing."""
-    place = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out_ptr + place, 0.0, place < count)
+    position = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out_ptr + position, 0.0, position < count)
 
 
 def sum_rows(grad: Tensor, keys: Tensor, order: Tensor, divisors: Tensor | None, out: Tensor) -> None:

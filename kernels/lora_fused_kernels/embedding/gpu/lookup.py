@@ -15,14 +15,14 @@ _TILE_BYTES = 4096
 
 @triton.jit
 def _last_match(
-    place: tl.tensor, replaced_ptr: tl.tensor, count: tl.tensor, addressed: tl.tensor, BLOCK: tl.constexpr
+    number: tl.tensor, replaced_ptr: tl.tensor, count: tl.tensor, addressed: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """Each place's last entry in `replaced`; -1 if it has none, and `count` if any entry is out of range."""
-    last = tl.full((place.shape[0], BLOCK), -1, tl.int32)
+    """Each number's last entry in `replaced`; -1 if it has none, and `count` if any entry is out of range."""
+    last = tl.full((number.shape[0], BLOCK), -1, tl.int32)
     for start in range(0, count, BLOCK):
         entry = start + tl.arange(0, BLOCK)[None, :]
         row = tl.load(replaced_ptr + entry, entry < count, 0).to(tl.int64)
-        match = tl.where((row == place[:, None]) & (entry < count), entry, -1)
+        match = tl.where((row == number[:, None]) & (entry < count), entry, -1)
         last = tl.maximum(last, tl.where((row < 0) | (row >= addressed), count, match))
     return tl.max(last, 1)
 
@@ -36,7 +36,7 @@ def lora_fused_lookup(
     column_strides: tl.tuple,
     part_lengths: tl.tuple,
     part_strides: tl.tuple,
-    places_ptr: tl.tensor,
+    numbers_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     replaced_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -58,25 +58,25 @@ def lora_fused_lookup(
     column = program % column_tiles * BLOCK_D + tl.arange(0, BLOCK_D)[None, :]
     inside = token < tokens
 
-    place = tl.load(places_ptr + token, inside, 0).to(tl.int64)
-    valid = place >= 0
+    number = tl.load(numbers_ptr + token, inside, 0).to(tl.int64)
+    valid = number >= 0
     if slots_ptr is not None:
         slot = tl.load(slots_ptr + token, inside, -1).to(tl.int64)
-        valid &= (place < counts[0]) & (slot >= -1) & (slot < slot_count)
-        place += (slot + 1) * counts[0]
-    valid &= place < addressed
+        valid &= (number < counts[0]) & (slot >= -1) & (slot < slot_count)
+        number += (slot + 1) * counts[0]
+    valid &= number < addressed
     if replaced_ptr is not None:
-        entry = _last_match(place, replaced_ptr, replaced_count, addressed, BLOCK_R)
+        entry = _last_match(number, replaced_ptr, replaced_count, addressed, BLOCK_R)
         valid &= entry < replaced_count
-        place = tl.where(entry >= 0, addressed + entry.to(tl.int64), place)
-    tl.store(found_ptr + token, place, inside & (program % column_tiles == 0))
+        number = tl.where(entry >= 0, addressed + entry.to(tl.int64), number)
+    tl.store(found_ptr + token, number, inside & (program % column_tiles == 0))
 
     # Pointers of one type can be chosen among, so there is one load for each dtype and not for each table.
     for kind in tl.static_range(len(LEADS)):
-        row_ptr = tables[LEADS[kind]] + tl.zeros_like(place)
+        row_ptr = tables[LEADS[kind]] + tl.zeros_like(number)
         step = tl.full((BLOCK_T,), 1, tl.int64)
         mine = tl.zeros_like(inside)
-        row = place
+        row = number
         for i in tl.static_range(len(tables)):
             if (tables[i].dtype == tables[LEADS[kind]].dtype) if SHARES_LOADS else (i == kind):
                 here = (row >= 0) & (row < counts[i])
@@ -105,18 +105,18 @@ def lookup(
     tables: Sequence[Tensor],
     counts: Sequence[int],
     addressed: int,
-    places: Tensor,
+    numbers: Tensor,
     slots: Tensor | None,
     replaced: Tensor | None,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    tokens, width = len(places), tables[0].shape[-1]
-    out, found = places.new_empty((tokens, width), dtype=dtype), places.new_empty(tokens, dtype=torch.int64)
+    tokens, width = len(numbers), tables[0].shape[-1]
+    out, found = numbers.new_empty((tokens, width), dtype=dtype), numbers.new_empty(tokens, dtype=torch.int64)
     slot_count = 0 if slots is None else addressed // counts[0] - 1
     tables, counts = zip(
         *((each, count) for each, count in zip(tables, counts, strict=True) if count), strict=True
     )
-    dtypes, shares_loads = [each.dtype for each in tables], hardware(places.device).selects_pointers
+    dtypes, shares_loads = [each.dtype for each in tables], hardware(numbers.device).selects_pointers
     leads = sorted(set(map(dtypes.index, dtypes))) if shares_loads else range(len(tables))
 
     tile = _TILE_BYTES // dtype.itemsize
@@ -125,12 +125,12 @@ def lookup(
     replaced_count = 0 if replaced is None else len(replaced)
     has_parts, is_dense = any(t.dim() == 3 for t in tables), all(t.stride(-1) == 1 for t in tables)
     launch(
-        lora_fused_lookup, ceil_div(tokens, block_t) * ceil_div(width, block_d), places.device,
+        lora_fused_lookup, ceil_div(tokens, block_t) * ceil_div(width, block_d), numbers.device,
         tables, counts, tuple(t.stride(-2) for t in tables),
         None if is_dense else tuple(t.stride(-1) for t in tables),
         tuple(t.shape[-2] for t in tables) if has_parts else None,
         tuple(t.stride(0) for t in tables) if has_parts else None,
-        places.contiguous(), None if slots is None else slots.contiguous(),
+        numbers.contiguous(), None if slots is None else slots.contiguous(),
         replaced.contiguous() if replaced is not None and replaced_count else None,
         out, found, tokens, replaced_count, addressed, slot_count,
         LEADS=table(tuple(leads)), SHARES_LOADS=shares_loads, WIDTH=width,

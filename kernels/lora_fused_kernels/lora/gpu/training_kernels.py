@@ -235,9 +235,9 @@ def lora_fused_train_expand_backward(
     PRECISION: tl.constexpr,
 ) -> None:
     """low_parts[column tile] of the lows' gradients, and parts[span] of the Bs'. Either may be left out."""
-    number, place = tl.program_id(0) // TILES, tl.program_id(0) % TILES
+    number, position = tl.program_id(0) // TILES, tl.program_id(0) % TILES
     slot, first, stop = _span(slots_ptr, number, row_length, span)
-    sibling, tile = sibling_of(place, WIDTHS, len(matrices), BLOCK_N)
+    sibling, tile = sibling_of(position, WIDTHS, len(matrices), BLOCK_N)
     width, column = pick(WIDTHS, sibling), (tile * BLOCK_N + tl.arange(0, BLOCK_N)).to(tl.int64)
     b = _matrix(pick(matrices, sibling), sibling, slot, column, width, STRIDES, RANKS, BLOCK_R).to(DTYPE)
     r, grad_ptr = tl.arange(0, BLOCK_R), pick(grad_ptrs, sibling)
@@ -252,7 +252,7 @@ def lora_fused_train_expand_backward(
         if low_parts_ptr is not None:
             low_grad = tl.dot(grad, b, input_precision=PRECISION)
             tl.store(
-                low_parts_ptr + (place.to(tl.int64) * tokens + token) * BLOCK_R + r, low_grad, token < stop
+                low_parts_ptr + (position.to(tl.int64) * tokens + token) * BLOCK_R + r, low_grad, token < stop
             )
     if parts_ptr is not None:
         row = number.to(tl.int64) * STARTS[len(matrices)] + pick(STARTS, sibling) + column[:, None]

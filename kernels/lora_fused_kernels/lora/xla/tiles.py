@@ -17,17 +17,17 @@ class Tiles:
         padded = -(-self.sizes // length) * length
         ends, gaps = jnp.cumsum(padded), padded - self.sizes
         ordered, order = jnp.sort(keys), jnp.argsort(keys, stable=True)
-        places = jnp.arange(tokens) + pick(jnp.cumsum(gaps) - gaps, ordered)
-        places = jnp.where(ordered < count, places, most * length)
+        positions = jnp.arange(tokens) + pick(jnp.cumsum(gaps) - gaps, ordered)
+        positions = jnp.where(ordered < count, positions, most * length)
 
         self.used = ends[-1] // length
         starts = jnp.minimum(jnp.arange(most), self.used - 1) * length
         self.slots = jnp.searchsorted(ends, starts, side="right", method="compare_all").astype(jnp.int32)
-        self._tokens = jnp.full(most * length, tokens).at[places].set(order, mode="drop")
-        self._places = jnp.zeros(tokens, jnp.int32).at[order].set(places, unique_indices=True)
+        self._tokens = jnp.full(most * length, tokens).at[positions].set(order, mode="drop")
+        self._positions = jnp.zeros(tokens, jnp.int32).at[order].set(positions, unique_indices=True)
 
     def group(self, by_token: Array) -> Array:
         return pick(by_token, self._tokens)
 
     def ungroup(self, by_place: Array) -> Array:
-        return pick(by_place, self._places)
+        return pick(by_place, self._positions)

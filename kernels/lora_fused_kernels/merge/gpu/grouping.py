@@ -75,7 +75,7 @@ def lora_fused_place_states(
     CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The first programs place the states, and the others write the bounds."""
+    """The first programs sort the states, and the others write the bounds."""
     first = tl.program_id(0) * BLOCK
     if first < states:
         state, chunk = first + tl.arange(0, BLOCK), first // CHUNK
@@ -84,8 +84,8 @@ def lora_fused_place_states(
         owner, other = _owners(owners_ptr, state, states, segments), chunk * CHUNK + tl.arange(0, CHUNK)
         same = _owners(owners_ptr, other, states, segments)[None, :] == owner[:, None]
         ahead = tl.sum((same & (other[None, :] < state[:, None])).to(tl.int32), 1)
-        place = ahead + _over_chunks(below_ptr, owner, chunk, states, segments, CHUNK)
-        tl.store(order_ptr + place, state, state < states)
+        target = ahead + _over_chunks(below_ptr, owner, chunk, states, segments, CHUNK)
+        tl.store(order_ptr + target, state, state < states)
     else:
         bound = first - tl.cdiv(states, BLOCK) * BLOCK + tl.arange(0, BLOCK)
         tl.store(

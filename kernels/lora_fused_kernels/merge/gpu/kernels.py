@@ -213,6 +213,6 @@ def lora_fused_merge_backward(
         for j in tl.static_range(UNROLL):
             present, state = _state(order_ptr, start, count, done + j, inside)
             s = tl.load(_at(maxima, maximum_strides, j, state, row), present, _EMPTY).to(tl.float32)
-            place = _at(maximum_grads, maximum_grad_strides, j, state, row)
-            dot = tl.load(place, present, 0.0)
-            tl.store(place, _weight(s, top, scale) * inverse * (rate * (dot - mean) + grad_s), present)
+            target = _at(maximum_grads, maximum_grad_strides, j, state, row)
+            dot = tl.load(target, present, 0.0)
+            tl.store(target, _weight(s, top, scale) * inverse * (rate * (dot - mean) + grad_s), present)

@@ -52,14 +52,14 @@ def _strides(m: Merge, tensor: Tensor, by_state: bool, has_width: bool) -> list[
 
 
 def _row_axes(m: Merge, strides: list[list[int]], first_apart: bool) -> list[tuple[int, int | None]]:
-    """Three sizes, each with its place in the strides. Axes that all tensors run through evenly are one."""
+    """Three sizes, each with its index in the strides. Axes that all tensors run through evenly are one."""
     axes: list[tuple[int, int | None]] = []
-    for place, size in list(enumerate(m.rows, 1))[first_apart:]:
+    for position, size in list(enumerate(m.rows, 1))[first_apart:]:
         if size == 1:
             continue
-        if axes and all(each[axes[-1][1]] == size * each[place] for each in strides):  # type: ignore[index]
+        if axes and all(each[axes[-1][1]] == size * each[position] for each in strides):  # type: ignore[index]
             size *= axes.pop()[0]
-        axes.append((size, place))
+        axes.append((size, position))
     first = [(m.rows[0], 1)] * first_apart
     return [*first, *[(1, None)] * (MAX_ROW_AXES - len(first) - len(axes)), *axes]
 
@@ -83,11 +83,13 @@ def _launch(
     groups, first = [_Group(m.values, True, len(m.values)), _Group(m.maxima, True, 0), *groups], m.values[0]
     strides = [[_strides(m, t, g.by_state, i < g.wide) for i, t in enumerate(g.tensors)] for g in groups]
     first_apart = any(pointer is not None for pointer in pointers)
-    sizes, places = zip(*_row_axes(m, [own for each in strides for own in each], first_apart), strict=True)
+    sizes, positions = zip(*_row_axes(m, [own for each in strides for own in each], first_apart), strict=True)
     arguments: list[Any] = []
     for group, each in zip(groups, strides, strict=True):
         flat = tuple(
-            (place is not None and own[place]) or _ZERO for own in each for place in (0, *places, -1)
+            (position is not None and own[position]) or _ZERO
+            for own in each
+            for position in (0, *positions, -1)
         )
         arguments += tuple(group.tensors) or None, flat or None
 

@@ -105,14 +105,14 @@ def _patch_convolution(
     if set(each(padding)) != {0} or set(each(dilation)) != {1}:
         return None
     sizes: dict[Hashable, Size] = {"b": input.shape[0], "c": input.shape[1], "o": weight.shape[0]}
-    places, offsets = [("place", i) for i in range(len(window))], [("offset", i) for i in range(len(window))]
-    for place, offset, size, length in zip(places, offsets, input.shape[2:], window, strict=True):
-        sizes[place], sizes[offset] = quotient(size, length), length
+    patches, offsets = [("patch", i) for i in range(len(window))], [("offset", i) for i in range(len(window))]
+    for patch, offset, size, length in zip(patches, offsets, input.shape[2:], window, strict=True):
+        sizes[patch], sizes[offset] = quotient(size, length), length
     if any(size is None for size in sizes.values()):
         return None
-    image = (("b",), ("c",), *zip(places, offsets, strict=True))
+    image = (("b",), ("c",), *zip(patches, offsets, strict=True))
     filters = (("o",), ("c",), *((offset,) for offset in offsets))
-    result = (("b",), ("o",), *((place,) for place in places))
+    result = (("b",), ("o",), *((patch,) for patch in patches))
     product = Product(((input, image), (weight, filters)), result, sizes, contracts=True)
     if bias is None:
         return product

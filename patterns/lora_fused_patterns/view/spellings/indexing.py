@@ -251,8 +251,8 @@ def _setitem(call: Call, target: Any, index: Any, rows: Any) -> Op | None:
     if is_tensor(mask) and mask.dtype == torch.bool and _is_plain(index):
         is_whole = not others or (others[-1] == slice(None) and len(index) == 2 and index[0] is mask)
         return _write_under_mask(call, target, mask, rows) if is_whole else None
-    places = _written_rows(call, target, index)
-    return Scatter(target, places, rows, False, WRAP) if places else None
+    targets = _written_rows(call, target, index)
+    return Scatter(target, targets, rows, False, WRAP) if targets else None
 
 
 @reads("index_put")

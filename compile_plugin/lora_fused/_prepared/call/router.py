@@ -26,10 +26,10 @@ class Manner(NamedTuple):
     all_by_peft: bool = False
 
 
-def plan(inventory: Inventory, mix: Mix | None, manner: Manner, inputs: object) -> Routing:
+def route(inventory: Inventory, mix: Mix | None, manner: Manner, inputs: object) -> Routing:
     """A mix of None stands for the active adapters."""
     inventory.keep_up(() if manner.all_by_peft else None if mix is None else names_in(mix))
-    routing = Routing((), board=inventory.board, all_by_peft=manner.all_by_peft)
+    routing = Routing((), shared=inventory.shared, all_by_peft=manner.all_by_peft)
     if mix is not None:
         _check(inventory, mix)
         routing.for_peft = ForPeft(mix, manner.may_break)
@@ -82,7 +82,7 @@ def _find_operands(inventory: Inventory, use: Use, routing: Routing) -> None:
             else:
                 routing.own[state] = operands
         make_copies(use.copies)
-    routing.copies = inventory.board.last_copies = use.copies
+    routing.copies = inventory.shared.last_copies = use.copies
     routing.stacked = [weight for weight in use.stacked if not weight.is_inference()]
 
 

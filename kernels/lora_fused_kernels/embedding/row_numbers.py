@@ -12,30 +12,31 @@ def _locate(index: Tensor, count: int, wraps: bool) -> tuple[Tensor, Tensor]:
     return index, (index < 0) | (index >= count)
 
 
-def _fill_places(
-    places: Tensor, mask: Tensor, start: int, count: int, uses_all: bool
+def _fill_row_numbers(
+    numbers: Tensor, mask: Tensor, start: int, count: int, uses_all: bool
 ) -> tuple[Tensor, Tensor]:
-    """`count` places from `start` on go, in turn, where the mask is true; and whether that count is wrong."""
+    """`count` numbers from `start` on go, in turn, where the mask is true; and whether `count` is wrong."""
     taken = mask.flatten().cumsum(0)
     wrong = taken > count
     if uses_all:
         # A count that data decides may turn out to be 1, and a single row goes everywhere.
         rows = torch.zeros_like(taken[-1]) + count
         taken, wrong = taken.minimum(rows), (taken[-1] != rows) & (rows != 1)
-    return torch.where(mask, taken.view(mask.shape) + (start - 1), places), wrong
+    return torch.where(mask, taken.view(mask.shape) + (start - 1), numbers), wrong
 
 
-def _replace_places(places: Tensor, index: Tensor, start: int) -> Tensor:
-    """The places from `start` on go to `index`. They are the highest, so the last entry for a row wins."""
+def _replace_row_numbers(numbers: Tensor, index: Tensor, start: int) -> Tensor:
+    """The numbers from `start` on go to `index`. They are the highest, so the last entry for a row wins."""
     entries = torch.arange(index.shape[0], device=index.device) + start
-    return places.long().scatter_reduce(0, index.long().clamp(0, places.shape[0] - 1), entries, "amax")
+    return numbers.long().scatter_reduce(0, index.long().clamp(0, numbers.shape[0] - 1), entries, "amax")
 
 
 locate = define_composite("locate(Tensor index, SymInt count, bool wraps) -> (Tensor, Tensor)", _locate)
-fill_places = define_composite(
-    "fill_places(Tensor places, Tensor mask, SymInt start, SymInt count, bool uses_all) -> (Tensor, Tensor)",
-    _fill_places,
+fill_row_numbers = define_composite(
+    "fill_row_numbers(Tensor numbers, Tensor mask, SymInt start, SymInt count, bool uses_all) "
+    "-> (Tensor, Tensor)",
+    _fill_row_numbers,
 )
-replace_places = define_composite(
-    "replace_places(Tensor places, Tensor index, SymInt start) -> Tensor", _replace_places
+replace_row_numbers = define_composite(
+    "replace_row_numbers(Tensor numbers, Tensor index, SymInt start) -> Tensor", _replace_row_numbers
 )
