@@ -13,10 +13,9 @@ from torch import Tensor, fx
 from lora_fused_kernels.library import TRITON
 from lora_fused_kernels.lora import projection
 from lora_fused_kernels.lora.problem import Projection
-from lora_fused_patterns import torch_internals
 from lora_fused_patterns.torch_internals import example
 
-from ._compat import inductor
+from ._compat import dynamo, inductor
 
 _log = logging.getLogger("lora_fused")
 
@@ -28,7 +27,7 @@ class _Operand:
 
 def _described(value: Any) -> Any:
     """A fake tensor is of no use on another thread."""
-    return _Operand(torch_internals.layout_now(value)) if isinstance(value, Tensor) else value
+    return _Operand(dynamo.layout_now(value)) if isinstance(value, Tensor) else value
 
 
 def _stand_in(value: Any) -> Any:

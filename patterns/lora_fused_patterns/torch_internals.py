@@ -40,16 +40,6 @@ def up_to_date(size: Any) -> Any:
     return size if mode is None or mode.shape_env is None else mode.shape_env.replace(size)
 
 
-def layout_now(fake: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype] | None:
-    """Its sizes, strides and dtype in the call being traced, with no guard. None if data decides them."""
-    numbers: list[Any] = [
-        n.node.hint if isinstance(n, torch.SymInt) else n for n in (*fake.shape, *fake.stride())
-    ]
-    return (
-        None if None in numbers else (tuple(numbers[: fake.dim()]), tuple(numbers[fake.dim() :]), fake.dtype)
-    )
-
-
 def is_plain_tensor(value: object) -> bool:
     """Strided, and neither a subclass nor one of torch.func's wrappers."""
     return (
@@ -74,10 +64,6 @@ def new_fake(
         if is_view:
             meta.set_(other.untyped_storage(), offset, shape, strides)
     return torch._subclasses.FakeTensor(other.fake_mode, meta, device)
-
-
-def is_fake(value: object) -> bool:
-    return isinstance(_local(value), torch._subclasses.FakeTensor)
 
 
 def is_readable(value: object) -> bool:

@@ -89,6 +89,20 @@ def traced_modules(graph: fx.Graph) -> list[torch.nn.Module]:
     return [module for module in found if isinstance(module, torch.nn.Module)]
 
 
+def layout_now(fake: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype] | None:
+    """Its sizes, strides and dtype in the call being traced, with no guard. None if data decides them."""
+    numbers: list[Any] = [
+        n.node.hint if isinstance(n, torch.SymInt) else n for n in (*fake.shape, *fake.stride())
+    ]
+    return (
+        None if None in numbers else (tuple(numbers[: fake.dim()]), tuple(numbers[fake.dim() :]), fake.dtype)
+    )
+
+
+def is_fake(value: object) -> bool:
+    return private("torch._subclasses.fake_tensor:is_fake")(value)
+
+
 def forget_real_inputs(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="placeholder"):
         node.meta = {key: value for key, value in node.meta.items() if key not in ("grapharg", "tensor_dict")}

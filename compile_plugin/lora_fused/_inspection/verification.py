@@ -14,9 +14,10 @@ from torch import Tensor, fx
 
 from lora_fused_patterns.rewrite.excerpts import Excerpt
 from lora_fused_patterns.rewrite.graphs import parts_of
-from lora_fused_patterns.torch_internals import example, is_fake, storage_id
+from lora_fused_patterns.torch_internals import example, storage_id
 from lora_fused_patterns.view import effects
 
+from .._compat.dynamo import is_fake
 from .comparison import ReplacementError, Verdict, as_reference, compare
 from .graphs import Check, Graph, snapshot
 
