@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ..view.canonical import Value, is_view
 from ..view.factors import Axis, Factor
+from ..view.graph_view import ancestors_among
 from ..view.sizes import memory_order, quotient
 from .algebra import EXP, LOG, ONE, SUM, UNKNOWN, Monomial, NoProof, Polynomial, Ratio
 from .expansion import Expansion, name_of_contents
@@ -225,13 +226,10 @@ class Prover:
 
     def _inner_of(self, sums: list[tuple[Factor, float]]) -> list[Factor]:
         """What was opened for the root and for these."""
-        opened = {factor.value: factor for factor in self.expansion.opened}
-        inner, waiting = {factor.value: factor for factor in self.inner}, [factor.value for factor, _ in sums]
-        while waiting:
-            if (value := waiting.pop()) in opened and value not in inner:
-                inner[value] = replace(opened[value], shared=True)
-                waiting += value.inputs
-        return list(inner.values())
+        inner = {factor.value: factor for factor in self.inner}
+        others = {factor.value: factor for factor in self.expansion.opened if factor.value not in inner}
+        for_sums = ancestors_among(others, (factor.value for factor, _ in sums))
+        return [*inner.values(), *(replace(others[value], shared=True) for value in for_sums)]
 
     def _with_sums(self, found: ProvedMerge, sums: list[tuple[Factor, float]]) -> ProvedMerge:
         return replace(found, sums=sums, inner=self._inner_of(sums))

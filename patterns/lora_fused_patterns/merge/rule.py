@@ -15,7 +15,7 @@ from ..rewrite.rule import Findings, Match, OnFailure
 from ..torch_internals import example, storage_id
 from ..view.canonical import Add, Cast, Concat, Function, Product, Scatter, Value, is_view, widens
 from ..view.factors import Factor, Labels
-from ..view.graph_view import GraphView
+from ..view.graph_view import GraphView, ancestors_among
 from .algebra import NoProof, OverBudget
 from .emit import emit_merge
 from .expansion import Expansion, Sums
@@ -250,14 +250,8 @@ def _region_of(view: GraphView, found: ProvedMerge) -> Region | Reason:
 def _without_needed_writes(found: ProvedMerge, roots: Collection[Value]) -> tuple[Factor, ...]:
     """A write that others read, through any number of our steps, stays until they are gone too."""
     inside = {factor.value for factor in found.inner} - set(roots)
-    waiting = [value for value in inside if any(u not in inside and u not in roots for u in value.users)]
-    needed = {factor.value for factor in found.inner if factor.shared}
-    reached: set[Value] = set()
-    while waiting:
-        if (value := waiting.pop()) in inside and value not in reached:
-            reached.add(value)
-            waiting += value.inputs
-    needed |= reached
+    escaping = [value for value in inside if any(u not in inside and u not in roots for u in value.users)]
+    needed = {*(factor.value for factor in found.inner if factor.shared), *ancestors_among(inside, escaping)}
     return tuple(f for f in found.inner if not (f.value.is_write and f.value in needed))
 
 

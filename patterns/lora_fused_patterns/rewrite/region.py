@@ -73,15 +73,8 @@ def unreadable_input(region: Region, takes_dtensors: bool = False) -> Reason | N
 
 def late_inputs(view: GraphView, region: Region) -> list[fx.Node]:
     """The nodes that must move up for the new call to see its inputs, in order. A root here is a cycle."""
-    position = region.position
-    waiting = [factor.value.origin for factor in region.inputs if factor.value.own_node is not None]
-    needed = set()
-    # networkx's `ancestors` counts the whole graph first, which would make the pass quadratic.
-    while waiting:
-        if view.position[node := waiting.pop()] >= position and node not in needed:
-            needed.add(node)
-            waiting += view.dataflow.predecessors(node)
-    return sorted(needed, key=view.position.__getitem__)
+    nodes = (factor.value.origin for factor in region.inputs if factor.value.own_node is not None)
+    return view.ancestors_since(nodes, region.position)
 
 
 def overwritten_later(view: GraphView, region: Region) -> set[int | None]:

@@ -1,11 +1,12 @@
 """The canonical view of one graph: its values, who uses them, and what is written when."""
 
+import itertools
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import networkx as nx
 import torch
@@ -15,6 +16,8 @@ from ..torch_internals import example, is_plain_tensor, is_readable, storage_id,
 from . import effects, spellings
 from .canonical import Add, Cast, Integers, Op, Product, Reshape, Value, Where, operands
 from .sizes import Size, memory_order
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -40,6 +43,17 @@ def _define(value: Value, op: Op) -> None:
         value.contracts = (isinstance(op, Product) and op.contracts) or any(v.contracts for v in value.inputs)
 
 
+def _reached(graph: nx.DiGraph, starts: Iterable[T]) -> list[T]:
+    """Not by `nx.descendants`, which counts a view's nodes first and would make the pass quadratic."""
+    return list(itertools.chain.from_iterable(nx.bfs_layers(graph, list(starts))))
+
+
+def ancestors_among(values: Collection[Value], starts: Iterable[Value]) -> list[Value]:
+    """Those of the values that the starts are, or are computed from by way of them alone."""
+    reads = nx.DiGraph({value: [each for each in value.inputs if each in values] for value in values})
+    return _reached(reads, (start for start in starts if start in values))
+
+
 class GraphView:
     """Built in one pass, and changes nothing."""
 
@@ -63,14 +77,17 @@ class GraphView:
             self._add(node, epoch)
 
     @cached_property
-    def dataflow(self) -> nx.DiGraph:
+    def _reads(self) -> nx.DiGraph:
         """Only a region with a late input needs it, and `obstacle` asks before the graph changes."""
-        dataflow = nx.DiGraph()
-        dataflow.add_nodes_from(self.graph.nodes)
-        dataflow.add_edges_from(
-            (source, node) for node in self.graph.nodes for source in node.all_input_nodes
-        )
-        return dataflow
+        return nx.DiGraph({node: node.all_input_nodes for node in self.graph.nodes})
+
+    def ancestors_since(self, nodes: Iterable[fx.Node], first: int) -> list[fx.Node]:
+        """The nodes and all that they need, as far back as a position, in an order that can run."""
+        starts = [node for node in nodes if self.position[node] >= first]
+        if not starts:
+            return []
+        window = nx.subgraph_view(self._reads, filter_node=lambda node: self.position[node] >= first)
+        return sorted(_reached(window, starts), key=self.position.__getitem__)
 
     def discard(self) -> None:
         """Values refer to each other both ways. Unlinked, they go at once, and not in a slow collection."""
