@@ -318,6 +318,6 @@ def test_two_flex_attention_calls(no_grad):
 
 
 def test_the_shared_prefix_example(capsys):
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/shared_prefix.py"), run_name="__main__")
+    runpy.run_path(str(Path(__file__).parents[3] / "examples/shared_prefix.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert "1 place rewritten" in printed and "merge: 1 place" in printed and "equals full" in printed
