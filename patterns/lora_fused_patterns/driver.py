@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sys
 import warnings
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
@@ -27,6 +28,8 @@ from .view.sizes import shape_of
 
 RULES: dict[str, Rule] = {"lora": find_lora, "embedding": find_embeddings, "merge": find_merges}
 FAMILIES = tuple(RULES)
+# Each reader stops at a fixed depth. That much must fit, however deep the caller's own stack is.
+_MOST_FRAMES = 1500
 
 
 @dataclass
@@ -38,18 +41,19 @@ class Outcome:
 
 
 @contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """The views are many objects that stay alive, so collections would walk the heap for nothing."""
-    was_on = gc.isenabled()
-    gc.disable()
+def _room_to_work() -> Iterator[None]:
+    was_on, depth = gc.isenabled(), sys.getrecursionlimit()
+    gc.disable()  # the views are many objects that stay alive, so collections would walk the heap for nothing
+    sys.setrecursionlimit(depth + _MOST_FRAMES)
     try:
         yield
     finally:
+        sys.setrecursionlimit(depth)
         if was_on:
             gc.enable()
 
 
-@_without_collections()
+@_room_to_work()
 def rewrite(
     module: fx.GraphModule, disable: Collection[str] = (), strict: bool = False, with_excerpts: bool = False
 ) -> Outcome:

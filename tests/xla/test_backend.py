@@ -36,7 +36,7 @@ def test_spelling(name, monkeypatch):
             inputs = draw()
             with no_fallback(), monkeypatch.context() as patch:
                 for module in (support, embedding, lora, merge):  # some spellings make their own indices
-                    patch.setattr(module, "DEVICE", "xla:0", raising=False)
+                    patch.setattr(module, "DEVICE", "xla", raising=False)
                 got = to_cpu(outcome(fast, to_xla(inputs), grad=True)[0])
             assert_close(got, outcome(function, inputs, grad=True)[0], 2e-3 if "dtypes" in name else 1e-4)
     assert report.counts[name.split("-")[0]]

@@ -121,7 +121,7 @@ class _Emitter:
 
     def __init__(self, builder: Builder, frame: ResultAxes) -> None:
         self.builder, self.frame, self.labels = builder, frame, frame.labels
-        self.device = frame.root.example.device
+        self.device = frame.root.device
 
     def _arrange(self, factor: Factor, *axes: Axis) -> fx.Node:
         return self.builder.arrange(self.labels, factor, axes, self.device)
@@ -138,7 +138,7 @@ class _Emitter:
         wide = torch.promote_types(term.dtype, torch.float32)
         low = builder.cast(self.look_up(term.x, rows, tokens, term.depth), wide)
         for gate in term.gates:
-            on_device = gate.value.is_tensor and gate.value.example.device == self.device
+            on_device = gate.value.is_tensor and gate.value.device == self.device
             low = builder.call(
                 operator.mul, low, self._arrange(gate, tokens, ()) if on_device else gate.value.node
             )

@@ -14,7 +14,7 @@ from ..lora.terms import ResultAxes, Term, read_term, result_axes_of
 from ..rewrite.builder import Builder
 from ..rewrite.region import Region
 from ..rewrite.rule import Emitted, Match
-from ..view.canonical import Add, Cast, Product, Scatter, Value, is_view
+from ..view.canonical import Add, Product, Scatter, Value, behind_views
 from ..view.factors import Axis, Factor
 from ..view.graph_view import GraphView
 from .reader import RowReader
@@ -32,9 +32,7 @@ class _Head:
 
 
 def _is_written(value: Value) -> bool:
-    while is_view(value.op) or isinstance(value.op, Cast):
-        value = value.inputs[0]
-    return isinstance(value.op, Scatter)
+    return isinstance(behind_views(value).op, Scatter)
 
 
 def _multiplies_written_table(root: Value) -> bool:
@@ -74,7 +72,7 @@ def match_head(view: GraphView, root: Value) -> Match | None:
 
 def _emit(head: _Head, builder: Builder) -> list[Emitted]:
     frame, term, root = head.frame, head.term, head.frame.root
-    labels, device, count = frame.labels, root.example.device, frame.labels.size(frame.features)
+    labels, device, count = frame.labels, root.device, frame.labels.size(frame.features)
     lookups = LookupBuilder(builder, labels, root, root.dtype)
 
     def operand(factor: Factor, *axes: Axis) -> fx.Node:

@@ -62,7 +62,7 @@ def _shape(node: fx.Node) -> tuple[Size, ...]:
 class LookupBuilder:
     def __init__(self, builder: Builder, labels: Labels, root: Value, dtype: torch.dtype) -> None:
         self.builder, self.call, self.labels, self.dtype = builder, builder.call, labels, dtype
-        self.device, self.needs_grad = root.example.device, root.example.requires_grad
+        self.device, self.needs_grad = root.device, root.example.requires_grad
         self._tables: list[fx.Node] = []
         self._addressed: Size = 0
         self._patches: list[tuple[fx.Node, fx.Node]] = []
@@ -200,7 +200,7 @@ class LookupBuilder:
         scales = listed.scales or self.call(torch.ones_like, listed.numbers, dtype=wide)
         if rows.by_row:
             value = rows.by_row.factor.value
-            on_device = value.is_tensor and value.example.device == self.device
+            on_device = value.is_tensor and value.device == self.device
             scales = self.call(operator.mul, scales, self.arrange(rows.by_row) if on_device else value.node)
         return listed._replace(scales=self.call(operator.mul, scales, rows.scale))
 

@@ -89,11 +89,11 @@ def _could_be_root(value: Value) -> bool:
 
 
 def _unsupported(region: Region) -> Reason | None:
-    device = region.roots[0].example.device
+    device = region.roots[0].device
     if reason := why_no_kernel(region) or unreadable_input(region):
         return reason
     values = (factor.value for factor in region.inputs if not isinstance(factor.value.op, Integers))
-    if any(value.shape and value.example.device != device for value in values):
+    if any(value.shape and value.device != device for value in values):
         return reasons.OTHER_DEVICE
     return None
 
@@ -106,7 +106,7 @@ def _match_lookup(view: GraphView, root: Value) -> Match | None:
     if detail is None or len(tables) > MAX_TABLES:
         return None
     data = (step.data.factor.value for step in tables if isinstance(step, Table) and step.data)
-    if any(value.dtype not in FLOAT_DTYPES or value.example.device != root.example.device for value in data):
+    if any(value.dtype not in FLOAT_DTYPES or value.device != root.device for value in data):
         return None
     region = Region((root,), tuple(reader.inner), tuple(reader.inputs))
     return Match(region, functools.partial(_emit, reader.labels, root, rows, detail))
@@ -154,4 +154,4 @@ def _is_at_hand(table: Table) -> bool:
 
 def _emit(labels: Labels, root: Value, rows: Rows, detail: str, builder: Builder) -> list[Emitted]:
     node = LookupBuilder(builder, labels, root, root.dtype).build(rows)
-    return [Emitted(node, "lookup", implementation_on(root.example.device, PLAIN), detail)]
+    return [Emitted(node, "lookup", implementation_on(root.device, PLAIN), detail)]

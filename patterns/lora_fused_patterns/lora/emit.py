@@ -27,7 +27,7 @@ class _Operands:
 
     def __init__(self, builder: Builder, site: AdaptedSum) -> None:
         self.builder, self.site, self.frame = builder, site, site.frame
-        self.device = site.frame.root.example.device
+        self.device = site.frame.root.device
 
     def arrange(self, factor: Factor, *axes: Axis) -> fx.Node:
         return self.builder.arrange(self.frame.labels, factor, axes, self.device)
@@ -82,7 +82,7 @@ class _Operands:
 
     def _gate_factor(self, gate: Factor, dtype: torch.dtype, *axes: Axis) -> fx.Node:
         builder, value = self.builder, gate.value
-        if value.is_tensor and value.example.device == self.device:
+        if value.is_tensor and value.device == self.device:
             return builder.cast(self.arrange(gate, *axes), dtype)
         # A number that lives on the host joins the device as a kernel argument, with no copy.
         one = builder.call(torch.ones, [1] * len(axes), dtype=dtype, device=self.device)

@@ -77,7 +77,7 @@ class AdapterGroup:
             index = chosen and (labels.layout(chosen.index, rows), labels.size(chosen.slots), chosen.negative)
             return term.rows, masks, index
 
-        return self.frame.root.example.device, labels.size(rows), tuple(map(describe, self.terms))
+        return self.frame.root.device, labels.size(rows), tuple(map(describe, self.terms))
 
     def emit_routing(self, builder: Builder) -> tuple[fx.Node | None, fx.Node | None]:
         """The ops' `slots` and `order`, built once for all layers that route alike."""
@@ -92,7 +92,7 @@ class AdapterGroup:
 
     def emit_known_groups(self, builder: Builder) -> tuple[fx.Node, fx.Node, fx.Node, list[int]]:
         """For constant rows: `slots`, `order`, `positions` and `group_rows`."""
-        device, key = self.frame.root.example.device, self.routing_key()
+        device, key = self.frame.root.device, self.routing_key()
         order = [row for term in self.terms for row in term.rows or ()]
         position_of = {row: position for position, row in enumerate(order)}
         positions = [position_of.get(row, 0) for row in range(self.frame.labels.size(self.rows()))]
@@ -105,13 +105,13 @@ class AdapterGroup:
 
     def _emit_slots(self, builder: Builder) -> fx.Node:
         labels, rows, first = self.frame.labels, self.rows(), self.terms[0]
-        device = self.frame.root.example.device
+        device = self.frame.root.device
 
         def by_row(factor: Factor) -> fx.Node:
             node = builder.arrange(labels, factor, [rows], device)
             return (
                 node
-                if factor.value.example.device.type in (device.type, "meta")
+                if factor.value.device.type in (device.type, "meta")
                 else builder.call("to", node, device)
             )
 

@@ -71,11 +71,11 @@ def _checked(view: GraphView, site: AdaptedSum, misses: dict[Value, Reason]) -> 
 
 def _unsupported(site: AdaptedSum) -> Reason | None:
     root, labels = site.frame.root, site.frame.labels
-    device = root.example.device
+    device = root.device
     if (
         site.addend
         and not site.base
-        and (site.addend.value.dtype not in FLOAT_DTYPES or site.addend.value.example.device != device)
+        and (site.addend.value.dtype not in FLOAT_DTYPES or site.addend.value.device != device)
     ):
         return reasons.OTHER_ADDEND
     if reason := why_no_kernel(site.region(), root.dtype, *(term.dtype for term in site.terms)):

@@ -23,7 +23,7 @@ from ..view.canonical import (
     Value,
     Where,
     Zeros,
-    is_view,
+    behind_views,
     widens,
 )
 from ..view.factors import Axis, Factor, Mask, Network, Selector
@@ -67,8 +67,7 @@ def read_adapted_sum(root: Value, misses: dict[Value, Reason]) -> AdaptedSum | N
 
 def _has_a_lone_matmul(value: Value, depth: int = _MOST_NESTING) -> bool:
     """Whether it is, or adds, a matmul with no other before it. That is no adapter, whatever the frame."""
-    while is_view(value.op) or isinstance(value.op, Cast):
-        value = value.inputs[0]
+    value = behind_views(value)
     op = value.op
     if isinstance(op, Add):
         return depth > 0 and any(_has_a_lone_matmul(side, depth - 1) for side in value.inputs)

@@ -107,9 +107,9 @@ def read_term(frame: ResultAxes, factor: Factor, matrices: int, scale: float = 1
 
 def _is_matmul(value: Value) -> bool:
     """But for its views, casts and bias."""
-    if isinstance(value.op, Product) and not value.op.only_rearranges:
-        return value.op.contracts
-    return value.contracts and any(map(_is_matmul, value.inputs))
+    while value.contracts and not (isinstance(value.op, Product) and not value.op.only_rearranges):
+        value = next(each for each in value.inputs if each.contracts)
+    return isinstance(value.op, Product) and value.op.contracts
 
 
 class _Reader:
@@ -178,9 +178,8 @@ class _Reader:
 
     def _gathers(self, factor: Factor, single_row: bool = False) -> bool:
         source = self.net.trail(factor)[-1]
-        op = source.value.op
-        if isinstance(op, Where) and None in (op.if_true, op.if_false):
-            return self._gathers(source.broadcast_input(op.if_true or op.if_false), single_row)  # type: ignore[arg-type]
+        while isinstance(op := source.value.op, Where) and None in (op.if_true, op.if_false):
+            source = self.net.trail(source.broadcast_input(op.if_true or op.if_false))[-1]  # type: ignore[arg-type]
         return isinstance(op, Gather) and (not single_row or all(size == 1 for size in op.index.shape))
 
     def _open(self, factor: Factor, is_last: bool) -> bool:

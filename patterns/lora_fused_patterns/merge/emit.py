@@ -25,7 +25,7 @@ def _row_axes(found: ProvedMerge) -> list[Axis]:
 
 def emit_merge(found: ProvedMerge, builder: Builder) -> list[Emitted]:
     expansion, root = found.expansion, found.root.value
-    labels, device = expansion.labels, root.example.device
+    labels, device = expansion.labels, root.device
     rows, states = _row_axes(found), [expansion.states] if expansion.states else []
     out_rows = [expansion.segments, *rows] if expansion.owners else rows
 

@@ -29,6 +29,7 @@ from ..view.canonical import (
     Zeros,
     is_view,
     operands,
+    views_and_casts,
     widens,
 )
 from ..view.factors import Axis, Factor, Labels, Network
@@ -43,12 +44,11 @@ _LOGARITHMS = {"log", "log2", "log1p", "logsigmoid", "logaddexp", "logaddexp2", 
 
 def name_of_contents(value: Value) -> Hashable:
     """Equal for `s[i]`, however often and in whatever way it is written."""
-    op = value.op
-    return (
-        (name_of_contents(op.source), op.axis, op.position, value.epoch)
-        if isinstance(op, Select)
-        else value.identity
-    )
+    entries = []
+    while isinstance(op := value.op, Select):
+        entries.append((op.axis, op.position, value.epoch))
+        value = op.source
+    return value.identity, *entries
 
 
 class Sums(enum.Enum):
@@ -316,9 +316,5 @@ class Expansion:
 
 def _is_difference_of_states(op: Add) -> bool:
     """As in a - w * (a - b). Any other sum of plain values is one state."""
-
-    def is_used_again(value: Value) -> bool:
-        is_copy = is_view(value.op) or isinstance(value.op, Cast)
-        return len(value.users) > 1 or (is_copy and is_used_again(value.inputs[0]))
-
-    return op.alpha == -1 and (is_used_again(op.left) or is_used_again(op.right))
+    copies = (*views_and_casts(op.left), *views_and_casts(op.right))
+    return op.alpha == -1 and any(len(value.users) > 1 for value in copies)

@@ -2,7 +2,17 @@
 
 import enum
 
-from ..view.canonical import AlongAxis, Cast, Function, Op, Product, Scatter, Value, is_view, operands
+from ..view.canonical import (
+    AlongAxis,
+    Function,
+    Op,
+    Product,
+    Scatter,
+    Value,
+    behind_views,
+    is_view,
+    operands,
+)
 from ..view.graph_view import GraphView
 
 EXPONENTIALS = {"exp", "exp2", "expm1", "sigmoid", "tanh", "softmax"}
@@ -65,7 +75,5 @@ class Roles:
 
 def _multiplies(op: Product) -> bool:
     """Whether it sums products of two tensors."""
-    source = op.operands[0][0]
-    while is_view(source.op) or isinstance(source.op, Cast):
-        source = source.inputs[0]
+    source = behind_views(op.operands[0][0])
     return len(op.operands) > 1 or (isinstance(source.op, Product) and len(source.op.operands) > 1)

@@ -118,14 +118,16 @@ def _read(
 
 
 def _prove(start: Callable[[], Expansion], top: Factor) -> tuple[Expansion, ProvedMerge | None]:
-    expansion = start()
-    splits = expansion.labels.splits
-    try:
-        found = Prover(expansion, top).find()
-    except NoProof as error:
-        found, expansion.is_over_budget = None, isinstance(error, OverBudget)
-    # A reshape may split a label half way, and then one unknown has had two names.
-    return (expansion, found) if found or splits == expansion.labels.splits else _prove(start, top)
+    while True:
+        expansion = start()
+        labels = expansion.labels.flat(*top.axes)
+        try:
+            found = Prover(expansion, top).find()
+        except NoProof as error:
+            found, expansion.is_over_budget = None, isinstance(error, OverBudget)
+        # A reshape may split one of the root's labels half way, and then one unknown has had two names.
+        if found or labels == expansion.labels.flat(labels):
+            return expansion, found
 
 
 def _in_both_orders(start: Callable[[int], Expansion], top: Factor) -> ProvedMerge | None:
@@ -210,7 +212,7 @@ def _inputs(found: ProvedMerge) -> tuple[Factor, ...]:
 
 def _unsupported(view: GraphView, found: ProvedMerge) -> Reason | None:
     root, expansion = found.root.value, found.expansion
-    device, count = root.example.device, expansion.labels.size(expansion.states)
+    device, count = root.device, expansion.labels.size(expansion.states)
     if reason := why_no_kernel(Region((root,), tuple(found.inner), _inputs(found))):
         return reason
     if not expansion.owners and isinstance(count, int) and count > _MOST_STACKED:
@@ -221,7 +223,7 @@ def _unsupported(view: GraphView, found: ProvedMerge) -> Reason | None:
             "it has {} separate states", len(found.states), "a merge", MAX_SEPARATE_STATES, advice
         )
     floats = [factor.value for factor in _inputs(found) if factor is not expansion.owners]
-    if not all(v.is_tensor and v.dtype in FLOAT_DTYPES and v.example.device == device for v in floats):
+    if not all(v.is_tensor and v.dtype in FLOAT_DTYPES and v.device == device for v in floats):
         return reasons.OTHER_STATE
     writes = {factor.value.position for factor in found.inner if factor.value.visible_write}
     for value in view.values[min(writes, default=root.position) : root.position]:

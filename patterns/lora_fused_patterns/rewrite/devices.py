@@ -12,7 +12,7 @@ from .region import Region
 def why_no_kernel(region: Region, *dtypes: torch.dtype) -> Reason | None:
     """`dtypes` are those for which a GPU has no fallback."""
     root = region.roots[0]
-    device = root.example.device
+    device = root.device
     if device.type == "xla":
         values = (*region.values(), *(factor.value for factor in region.inputs))
         if any(value.dtype == torch.float64 and value.shape for value in values):

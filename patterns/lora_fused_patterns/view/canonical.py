@@ -62,6 +62,12 @@ class Value:
         return value.own_node
 
     @property
+    def device(self) -> torch.device:
+        """XLA's tensors name one device both "xla" and "xla:0"."""
+        device: torch.device = self.example.device
+        return torch.device("xla", 0) if device.type == "xla" and device.index is None else device
+
+    @property
     def is_write(self) -> bool:
         return self.overwrites is not None and self.op is not None
 
@@ -258,6 +264,18 @@ def operands(op: Op) -> list[Value]:
 
 def is_view(op: Op | None) -> bool:
     return isinstance(op, Reshape) or (isinstance(op, Product) and op.only_rearranges)
+
+
+def views_and_casts(value: Value) -> list[Value]:
+    """The value, then each source behind its views and casts."""
+    trail = [value]
+    while is_view(trail[-1].op) or isinstance(trail[-1].op, Cast):
+        trail.append(trail[-1].inputs[0])
+    return trail
+
+
+def behind_views(value: Value) -> Value:
+    return views_and_casts(value)[-1]
 
 
 def widens(source: torch.dtype, target: torch.dtype) -> bool:

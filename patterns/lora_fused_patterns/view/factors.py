@@ -30,10 +30,6 @@ class Labels:
         self._halves: dict[int, Axis] = {}
         self._sets: dict[tuple[Axis, ...], frozenset[int]] = {}
 
-    @property
-    def splits(self) -> int:
-        return len(self._halves)
-
     def new(self, size: Size) -> Axis:
         if size == 1:
             return ()

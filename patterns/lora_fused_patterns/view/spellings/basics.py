@@ -75,7 +75,7 @@ def _cast(call: Call, input: Value, *args: Any, **kwargs: Any) -> Op | None:
         return None
     if isinstance(input.op, Integers) and call.result.dtype == torch.int64:
         return input.op  # a constant is made again on whichever device needs it
-    if input.example.device != call.result.example.device:
+    if input.device != call.result.device:
         return None
     return Reshape(input) if input.dtype == call.result.dtype else Cast(input)
 
