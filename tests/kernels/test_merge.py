@@ -62,14 +62,23 @@ def test_the_default_base_is_two(backend):
     assert_close(ops.merge_state(v, s, v + 1, s + 1), (v + 2 / 3, s + math.log2(3)))
 
 
-def test_empty_states(backend):
+@pytest.mark.parametrize("mark", [-INF, INF])
+def test_empty_states(backend, mark):
     v, s = randn(2, 3, 24).requires_grad_(), randn(2, 3).requires_grad_()
-    garbage, empty = torch.full_like(v, torch.nan).requires_grad_(), torch.full_like(s, -INF).requires_grad_()
+    garbage, empty = torch.full_like(v, torch.nan).requires_grad_(), torch.full_like(s, mark).requires_grad_()
     nothing = ops.merge_state(garbage, empty, garbage, empty)
     assert not nothing[0].any() and (nothing[1] == -INF).all()
     got, grads = with_gradients(ops.merge_state(*nothing, v, s), (v, s, garbage, empty))
     assert_close((got, grads[:2]), with_gradients((v * 1, s * 1), (v, s)))
     assert not any(grad.any() for grad in grads[2:])
+    with torch.no_grad():
+        stacked = torch.stack([garbage, v], 1), torch.stack([empty, s], 1)
+        assert_close(ops.merge_states(*stacked), (v, s))
+        assert_close(
+            ops.variable_length_merge_states(stacked[0][0], stacked[1][0], ints(0, 2)), (v[:1], s[:1])
+        )
+        ops.merge_state_in_place(garbage, empty, v, s)
+        assert_close((garbage, empty), (v, s))
 
 
 @pytest.mark.parametrize("level", [-60000.0, torch.finfo().min, 1e30])
@@ -85,7 +94,7 @@ def test_a_nan_stays_in_its_row(backend):
     got_v, got_s = ops.merge_states(v, s)
     assert got_v.isnan().flatten(1).all(1).tolist() == [False, True, True, False]
     assert got_s.isnan().flatten().tolist() == [False, True, False, False]
-    assert torch.equal(got_v[3], v[3, 1])
+    assert torch.equal(got_v[3], v[3, 0])
 
 
 @pytest.mark.parametrize("masked", [False, True])

@@ -22,7 +22,7 @@ from .problem import Merge
 
 _ARGUMENTS = (
     "Tensor[] values, Tensor[] maxima, float rate, ScalarType dtype, Tensor? indptr, Tensor? owners, "
-    "SymInt segments, Tensor[] sums, bool weighs, Tensor? shift, bool normalises"
+    "SymInt segments, Tensor[] sums, bool weighs, Tensor? shift, bool normalises, bool drops_infinite"
 )
 _WIDEST = 8192  # a program holds whole rows
 
@@ -94,7 +94,7 @@ merge_backward = define_opaque(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     m = Merge(*inputs)
-    ctx.settings = m.rate, m.dtype, m.segments
+    ctx.settings = m.rate, m.dtype, m.segments, m.drops_infinite
     ctx.save_for_backward(m.indptr, m.owners, *m.values, *m.maxima)
 
 
@@ -103,15 +103,15 @@ def _halves(items: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 
 
 def _backward(ctx: Any, grad_v: Tensor, grad_s: Tensor) -> tuple[Any, ...]:
-    (indptr, owners, *states), (rate, dtype, segments) = ctx.saved_tensors, ctx.settings
-    m = Merge(*_halves(states), rate, dtype, indptr, owners, segments)
+    (indptr, owners, *states), (rate, dtype, segments, drops) = ctx.saved_tensors, ctx.settings
+    m = Merge(*_halves(states), rate, dtype, indptr, owners, segments, drops_infinite=drops)
     # With grad mode on, this gradient is itself being differentiated.
     grads = (
         reference.merge_backward(m, grad_v, grad_s)
         if torch.is_grad_enabled()
         else merge_backward(grad_v, grad_s, *m)
     )
-    return *_halves(grads), None, None, None, None, None, [], None, None, None
+    return *_halves(grads), None, None, None, None, None, [], None, None, None, None
 
 
 torch.library.register_autograd(merge_kernel, _backward, setup_context=_save, lib=LIBRARY)
@@ -147,7 +147,7 @@ merge_alone = define_composite(f"merge.alone({_ARGUMENTS}) -> (Tensor, Tensor)",
 def _merge_in_place(
     v: Tensor, s: Tensor, v_other: Tensor, s_other: Tensor, mask: Tensor | None, rate: float
 ) -> None:
-    m = Merge([v, v_other], [s, s_other], rate, v.dtype)
+    m = Merge([v, v_other], [s, s_other], rate, v.dtype, drops_infinite=True)
     if has_kernel(m, False) and _fits(m):
         from .gpu import launches
 

@@ -22,7 +22,8 @@ class Merge(NamedTuple):
     `maxima` and `sums` lack the width. Without `sums` they are 1; with `weighs` they multiply the values too.
 
     `top` is the largest of the maxima. If it is given as `shift`, s is the total itself, and v is divided by
-    it only if `normalises`. A state whose maximum is -inf is empty, whatever else it holds.
+    it only if `normalises`. A state whose maximum is -inf is empty, whatever else it holds. With
+    `drops_infinite`, so is one with +inf, which otherwise outweighs all others.
     """
 
     values: Sequence[Tensor]
@@ -36,6 +37,7 @@ class Merge(NamedTuple):
     weighs: bool = False
     shift: Tensor | None = None
     normalises: bool = True
+    drops_infinite: bool = False
 
     @property
     def is_stacked(self) -> bool:

@@ -16,7 +16,8 @@ def merge_state(
 ) -> tuple[Tensor, Tensor]:
     """Merge two states. v is [tokens, heads, width], and s its log-sum-exp to `base`, [tokens, heads].
 
-    Returns v in `v_a`'s dtype and s in float32. A state with s = -inf is empty; two of them give (0, -inf).
+    Returns v in `v_a`'s dtype and s in float32. A state with s = -inf is empty, and so is one with +inf, as
+    flash-attention marks a row with no keys. Two of them give (0, -inf).
     """
     _check_pair(("v_a", "s_a", "v_b", "s_b"), v_a, s_a, v_b, s_b)
     return _merged(Merge([v_a, v_b], [s_a, s_b], _rate(base), v_a.dtype))
@@ -34,7 +35,7 @@ def merge_state_in_place(
     for name, tensor in (("v", v), ("s", s)):
         if any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)):
             raise ValueError(f"{name}: it is expanded, so several of its elements are one; clone it first")
-    m = Merge([v, v_other], [s, s_other], _rate(base), v.dtype)
+    m = Merge([v, v_other], [s, s_other], _rate(base), v.dtype, drops_infinite=True)
     if wants_grad(m):
         raise RuntimeError("merge_state_in_place has no gradient; use merge_state, or torch.no_grad()")
     if v.device.type == "xla":  # its tensors are values, which no op of ours can write to
@@ -61,7 +62,7 @@ def variable_length_merge_states(
 
 
 def _merged(m: Merge) -> tuple[Tensor, Tensor]:
-    v, s = merge_alone(*m)
+    v, s = merge_alone(*m._replace(drops_infinite=True))
     return v, s
 
 

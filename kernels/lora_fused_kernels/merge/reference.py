@@ -90,6 +90,8 @@ class _Weighed(NamedTuple):
 def _weigh(m: Merge) -> _Weighed:
     states = _Ragged(m) if m.is_ragged else _Stacked() if m.is_stacked else _Separate()
     maxima, largest = [s.to(m.wide) for s in m.maxima], torch.finfo(m.wide).max
+    if m.drops_infinite:
+        maxima = [s.masked_fill(s == math.inf, -math.inf) for s in maxima]
     if isinstance(states, _Ragged):
         maxima = [states.without_strays(maxima[0])]
     top = states.largest([s.detach() for s in maxima]) if m.shift is None else m.shift.to(m.wide)

@@ -31,6 +31,8 @@ def merge(*args: Any) -> tuple[Array, Array]:
     )
     malformed: Any = False
     assert maxima is not None
+    if m.drops_infinite:
+        maxima = jnp.where(maxima == jnp.inf, -jnp.inf, maxima)
     if m.is_ragged:
         owners, malformed = _owners(m, len(maxima))
         maxima = jnp.where(lax.expand_dims(owners < 0, range(1, maxima.ndim)), -jnp.inf, maxima)

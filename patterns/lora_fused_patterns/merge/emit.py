@@ -46,6 +46,7 @@ def emit_merge(found: ProvedMerge, builder: Builder) -> list[Emitted]:
         found.weighs,
         found.shift and operand(found.shift, *out_rows),
         found.normalises,
+        False,  # in eager, a sum of +inf outweighs the others
     )
     v, s = builder.call_for_two(merge, *arguments)
     v = builder.rearrange(labels, v, [*out_rows, found.features], found.root.axes)

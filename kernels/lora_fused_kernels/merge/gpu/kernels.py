@@ -66,6 +66,14 @@ def _tile(
 
 
 @triton.jit
+def _maximum(pointers: tl.tensor, present: tl.tensor, DROPS_INFINITE: tl.constexpr) -> tl.tensor:
+    s = tl.load(pointers, present, _EMPTY).to(tl.float32)
+    if DROPS_INFINITE:
+        s = tl.where(s > _LARGEST, _EMPTY, s)
+    return s
+
+
+@triton.jit
 def _weight(s: tl.tensor, top: tl.tensor, scale: tl.tensor) -> tl.tensor:
     """Finite bounds keep inf - inf out: -inf then weighs nothing, and +inf everything."""
     bounded = tl.minimum(tl.maximum(top, -_LARGEST, _KEEP_NAN), _LARGEST, _KEEP_NAN)
@@ -91,6 +99,7 @@ def lora_fused_merge(
     WEIGHS: tl.constexpr,
     NORMALISES: tl.constexpr,
     IN_PLACE: tl.constexpr,
+    DROPS_INFINITE: tl.constexpr,
     IS_FLAT: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_R: tl.constexpr,
@@ -113,7 +122,7 @@ def lora_fused_merge(
         loaded: tl.tuple = ()
         for j in tl.static_range(UNROLL):
             present, state = _state(order_ptr, start, count, done + j, inside)
-            s = tl.load(_at(maxima, maximum_strides, j, state, row), present, _EMPTY).to(tl.float32)
+            s = _maximum(_at(maxima, maximum_strides, j, state, row), present, DROPS_INFINITE)
             v = tl.load(
                 _tile(values, value_strides, j, state, row, column), present[:, None] & (column < WIDTH)
             )
@@ -165,6 +174,7 @@ def lora_fused_merge_backward(
     states: tl.tensor,
     scale: tl.tensor,
     rate: tl.tensor,
+    DROPS_INFINITE: tl.constexpr,
     IS_FLAT: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_R: tl.constexpr,
@@ -185,7 +195,7 @@ def lora_fused_merge_backward(
     for done in range(0, count, UNROLL):
         for j in tl.static_range(UNROLL):
             present, state = _state(order_ptr, start, count, done + j, inside)
-            s = tl.load(_at(maxima, maximum_strides, j, state, row), present, _EMPTY).to(tl.float32)
+            s = _maximum(_at(maxima, maximum_strides, j, state, row), present, DROPS_INFINITE)
             earlier, top = top, tl.maximum(top, s)
             total = total * _weight(earlier, top, scale) + _weight(s, top, scale)
     inverse = 1 / tl.where(total == 0, 1.0, total)
@@ -195,7 +205,7 @@ def lora_fused_merge_backward(
     for done in range(0, count, UNROLL):
         for j in tl.static_range(UNROLL):
             present, state = _state(order_ptr, start, count, done + j, inside)
-            s = tl.load(_at(maxima, maximum_strides, j, state, row), present, _EMPTY).to(tl.float32)
+            s = _maximum(_at(maxima, maximum_strides, j, state, row), present, DROPS_INFINITE)
             v = tl.load(
                 _tile(values, value_strides, j, state, row, column), present[:, None] & (column < WIDTH), 0.0
             )
@@ -212,7 +222,7 @@ def lora_fused_merge_backward(
     for done in range(0, count, UNROLL):
         for j in tl.static_range(UNROLL):
             present, state = _state(order_ptr, start, count, done + j, inside)
-            s = tl.load(_at(maxima, maximum_strides, j, state, row), present, _EMPTY).to(tl.float32)
+            s = _maximum(_at(maxima, maximum_strides, j, state, row), present, DROPS_INFINITE)
             target = _at(maximum_grads, maximum_grad_strides, j, state, row)
             dot = tl.load(target, present, 0.0)
             tl.store(target, _weight(s, top, scale) * inverse * (rate * (dot - mean) + grad_s), present)

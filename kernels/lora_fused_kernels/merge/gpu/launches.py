@@ -102,6 +102,7 @@ def _launch(
         kernel, sizes[0] * sizes[1] * ceil_div(sizes[2], block_r), first.device,
         *arguments, *pointers, sizes, len(first) if m.is_stacked else tl.constexpr(len(m.values)),
         m.rate / math.log(2), *numbers, **switches,
+        DROPS_INFINITE=m.drops_infinite,
         IS_FLAT=sizes[:2] == (1, 1), WIDTH=first.shape[-1], BLOCK_R=block_r, BLOCK_D=block_d,
         UNROLL=plan.unroll, num_warps=warps, num_stages=1,
         debug=m.indptr is not None, sanitize_overflow=False,  # only debug keeps an assertion
