@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from lora_fused_kernels.library import FLOAT_DTYPES
-from lora_fused_kernels.routing import ERROR, WRAP
+from lora_fused_kernels.routing import WRAP
 
 from ..view.canonical import (
     Add,
@@ -197,7 +197,9 @@ class RowReader:
             return None
         self.inner.extend([*views, hot])
         index = self.operand(hot.input(op.index, hot.axes[:-1]), factor.axes[:-1])
-        return Picked(self._read_table(table), 0, (index,), table.value.shape[:1], ERROR, False, -1, False)
+        return Picked(
+            self._read_table(table), 0, (index,), table.value.shape[:1], op.negative, False, -1, False
+        )
 
     def _read_table(self, factor: Factor) -> Rows:
         self._inside_tables += 1

@@ -124,12 +124,10 @@ class LookupBuilder:
     def _index(self, operand: Operand, count: Size, negative: str) -> tuple[fx.Node, fx.Node]:
         builder = self.builder
         key = "locate", self.labels.layout(operand.factor, *operand.axes), count, negative
-        arguments = builder.size(count), negative == WRAP
-        located: tuple[fx.Node, fx.Node] = self._located.get(key) or builder.call_for_two(
-            locate, self.arrange(operand), *arguments
-        )
-        self._located[key] = located
-        return located
+        if key not in self._located:
+            index, negative = builder.index(self.arrange(operand), count, negative)
+            self._located[key] = builder.call_for_two(locate, index, builder.size(count), negative == WRAP)
+        return self._located[key]
 
     def _clamped(self, index: fx.Node, count: Size) -> fx.Node:
         return self.call("clamp", index, 0, self.builder.size(count - 1))

@@ -18,7 +18,6 @@ from ..view.canonical import (
     Concat,
     Function,
     Gather,
-    Integers,
     Iota,
     Lookup,
     MaskedWrite,
@@ -92,7 +91,7 @@ def _unsupported(region: Region) -> Reason | None:
     device = region.roots[0].device
     if reason := why_no_kernel(region) or unreadable_input(region):
         return reason
-    values = (factor.value for factor in region.inputs if not isinstance(factor.value.op, Integers))
+    values = (factor.value for factor in region.inputs if not factor.value.is_constant)
     if any(value.shape and value.device != device for value in values):
         return reasons.OTHER_DEVICE
     return None

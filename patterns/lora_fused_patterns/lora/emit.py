@@ -90,8 +90,13 @@ class _Operands:
         return builder.rearrange(self.frame.labels, number, [()] * len(axes), axes)
 
     def result(self, out: fx.Node) -> fx.Node:
-        frame = self.frame
-        return self.builder.rearrange(frame.labels, out, (frame.tokens, frame.features), self.site.axes)
+        frame, builder, tokens = self.frame, self.builder, self.frame.tokens
+        if frame.choices:
+            kept = tuple(label for label in tokens if label not in frame.choices)
+            axes = kept, frame.choices, frame.features
+            apart = builder.rearrange(frame.labels, out, (tokens, frame.features), axes)
+            out, tokens = builder.cast(builder.call("sum", apart, 1), frame.root.dtype), kept
+        return builder.rearrange(frame.labels, out, (tokens, frame.features), self.site.axes)
 
 
 def emit_gather_matmul(site: AdaptedSum, builder: Builder) -> list[Emitted]:
@@ -109,9 +114,9 @@ def emit_gather_matmul(site: AdaptedSum, builder: Builder) -> list[Emitted]:
         0,
         width,
         term.dtype,
-        frame.root.dtype,
+        frame.dtype,
     )
-    dtypes = term.dtype, example(bank).dtype, frame.root.dtype
+    dtypes = term.dtype, example(bank).dtype, frame.dtype
     implementation = implementation_on(operands.device, GROUPED, *dtypes)
     return [Emitted(operands.result(out), "gather_matmul", implementation, "a lone shrink or expand")]
 
@@ -144,7 +149,7 @@ def _project(
     addends: list[fx.Node],
 ) -> tuple[list[fx.Node], str]:
     builder, lead, first = operands[0].builder, groups[0], groups[0].terms[0]
-    out_dtype = lead.frame.root.dtype
+    out_dtype = lead.frame.dtype
     entries = [(o, group, term) for o, group in zip(operands, groups, strict=True) for term in group.terms]
     arguments: tuple[Any, ...] = (
         operands[0].x(first, out_dtype if weights else lead.x_dtype),
@@ -193,6 +198,7 @@ def _describe(site: AdaptedSum, siblings: int) -> str:
     count = len(site.terms)
     parts = ["a bank of adapters" if site.terms[0].selector else f"{count} adapter{'s' * (count > 1)}"]
     parts += ["with the base"] if site.base else [f"alone: {site.note}"] if site.note else []
+    parts += ["summed over each token's choices"] * bool(site.frame.choices)
     parts += ["with dropout"] * any(term.dropout for term in site.terms)
     parts += [f"one of {siblings} siblings"] * (siblings > 1)
     return ", ".join(parts)

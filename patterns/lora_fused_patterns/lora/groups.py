@@ -126,10 +126,9 @@ class AdapterGroup:
             slot_of = {row: slot for slot, term in enumerate(self.terms) for row in term.rows or ()}
             return builder.integers([slot_of.get(row, -1) for row in range(labels.size(rows))], device)
         if selector := first.selector:
-            count = builder.size(labels.size(selector.slots))
-            return builder.call(
-                routing.route, by_row(selector.index), applies(first), count, selector.negative
-            )
+            count = labels.size(selector.slots)
+            index, negative = builder.index(by_row(selector.index), count, selector.negative)
+            return builder.call(routing.route, index, applies(first), builder.size(count), negative)
         slots: fx.Node | int = -1
         for slot, term in enumerate(self.terms):
             slots = builder.call(torch.where, applies(term), slot, slots)

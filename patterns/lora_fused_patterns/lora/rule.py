@@ -91,7 +91,7 @@ def _sibling_key(site: AdaptedSum) -> Hashable:
     group, frame = group_adapters(site)[0], site.frame
     start = "base" if site.base else site.addend and site.addend.value.dtype
     gate_rows = frame.labels.size(group.gate_rows())
-    return group.operands_key(group.terms[0]), group.routing_key(), gate_rows, start, frame.root.dtype
+    return group.operands_key(group.terms[0]), group.routing_key(), gate_rows, start, frame.dtype
 
 
 def _match_siblings(view: GraphView, sites: list[AdaptedSum]) -> list[Match]:

@@ -111,7 +111,12 @@ class SumReader:
             return None
         if start and isinstance(start.value.op, Zeros):
             start = None
-        site = AdaptedSum(self.frame, top.axes, self.terms[::-1], start, opened=self.net.opened)
+        frame = self.frame
+        if any(term.choices for term in self.terms):
+            if start or len(self.terms) > 1:
+                return None  # it is matched alone, and Inductor fuses its sum with this one
+            frame = frame.with_choices(self.terms[0])
+        site = AdaptedSum(frame, top.axes, self.terms[::-1], start, opened=self.net.opened)
         if start and self.matrices == 2:
             self._join_base(site, start)
         if not site.terms or (start and start.value.node is None and not site.base):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -23,13 +23,26 @@ _MOST_STEPS = 40
 
 @dataclass
 class ResultAxes:
-    """A result seen as [tokens, features]."""
+    """A result seen as [tokens, features]. It is summed over `choices`, if the tokens include those."""
 
     labels: Labels
     root: Value
     tokens: Axis
     features: Axis
     misses: dict[Value, Reason]
+    choices: Axis = ()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the op's output. What is yet to be summed stays wide."""
+        return torch.promote_types(self.root.dtype, torch.float32) if self.choices else self.root.dtype
+
+    def with_choices(self, term: Term) -> ResultAxes:
+        """Each of a token's adapters then has a token of its own, in rows that stay as long as they can."""
+        assert term.selector is not None
+        tokens, routed = self.labels.flat(self.tokens), self.labels.set_of(*term.selector.index.axes)
+        rows = max((i + 1 for i, label in enumerate(tokens) if label in routed), default=0)
+        return replace(self, tokens=(*tokens[:rows], *term.choices, *tokens[rows:]), choices=term.choices)
 
 
 def result_axes_of(root: Value, misses: dict[Value, Reason]) -> Iterator[tuple[ResultAxes, Factor]]:
@@ -83,6 +96,7 @@ class Term:
     rows: tuple[int, ...] | None = None  # it applies only to these rows of the leading axis `row_axis`
     row_axis: Axis = ()
     some_rows: Axis = ()  # the axis of those rows, if x holds no others
+    choices: Axis = ()  # it is a sum over these axes of its index, as over the top k adapters
     table: Format | None = None  # both matrices are then one table of addresses
 
     def inputs(self) -> list[Factor]:
@@ -136,6 +150,14 @@ class _Reader:
     def _set(self, *axes: Axis) -> frozenset[int]:
         return self.labels.set_of(*axes)
 
+    def _routed(self) -> frozenset[int]:
+        return self._set(*(axis for selector in self.net.selectors for axis in selector.index.axes))
+
+    def _tokens(self) -> frozenset[int]:
+        """With the axes of the index that are summed over."""
+        tokens = self._set(self.frame.tokens)
+        return tokens | (self._routed() & self._set(tuple(self.net.summed))) if self.net.selectors else tokens
+
     def _beyond(self, factor: Factor, *axes: Axis) -> Axis:
         """The factor's labels, in its order, that are neither in `axes` nor slots."""
         known = self._set(*axes) | self.net.slot_labels()
@@ -145,7 +167,7 @@ class _Reader:
         """Open the factors that carry `outputs` until one is a matrix, the same for all tokens."""
         net = self.net
         for _ in range(_MOST_STEPS):
-            tokens, wanted = self._set(self.frame.tokens), self._set(outputs) - net.slot_labels()
+            tokens, wanted = self._tokens(), self._set(outputs) - net.slot_labels()
             carriers = [f for f in net.factors if not wanted or wanted & net.carried(f)]
             candidates = [f for f in carriers if self._is_matrix(f, outputs, is_last)]
             if candidates and net.matmuls and (len(carriers) == 1 or not is_last or not wanted):
@@ -166,7 +188,7 @@ class _Reader:
 
     def _is_matrix(self, factor: Factor, outputs: Axis, is_last: bool) -> bool:
         net, carried = self.net, self.net.carried(factor)
-        if carried & self._set(self.frame.tokens):
+        if carried & self._tokens():
             return False
         wanted, inputs = self._set(outputs) - net.slot_labels(), set(self._beyond(factor, outputs))
         if not wanted <= carried:
@@ -203,11 +225,10 @@ class _Reader:
         net, frame, labels = self.net, self.frame, self.labels
         rank = self._beyond(matrices[-1], frame.features) if len(matrices) == 2 else ()
         depth = self._beyond(matrices[0], rank if len(matrices) == 2 else frame.features)
-        tokens = self._set(frame.tokens)
-        inputs = [f for f in net.factors if net.carried(f) == tokens | self._set(depth)]
-        if not inputs or self._set(depth) & self._set(frame.features):
+        tokens = self._tokens()
+        choices, x = tuple(sorted(tokens - self._set(frame.tokens))), self._input(depth, len(matrices))
+        if x is None or self._set(depth) & self._set(frame.features) or (choices and not depth):
             return None
-        x = inputs[0]
         gates = [factor for factor in net.factors if factor is not x]
         masks = [mask for mask in net.masks if net.carried(mask.condition) <= tokens]
         column_masks = [mask for mask in net.masks if mask not in masks]
@@ -215,9 +236,9 @@ class _Reader:
         if any(not net.carried(gate) <= tokens | self._set(rank) for gate in gates):
             return None
         # A sum over a label that nothing carries would multiply by its size.
-        if self._set(tuple(net.summed)) != self._set(rank, depth) | net.slot_labels():
+        if self._set(tuple(net.summed)) != self._set(rank, depth, choices) | net.slot_labels():
             return None
-        slots = self._slot_axes(matrices)
+        slots = self._slot_axes(matrices, (*frame.tokens, *choices))
         if slots is None or not self._bias_fits():
             return None
 
@@ -231,12 +252,12 @@ class _Reader:
                 frame.misses[net.matmuls[0]] = reasons.rounded(odd[0])
             return None
         x, *matrices = (net.strip(factor, dtypes) for factor in (x, *matrices))
-        dropout, op = 0.0, x.value.op
-        if isinstance(op, Dropout) and len(matrices) == 2 and not x.shared and net.is_open_to(x):
+        dropout, op, is_whole = 0.0, x.value.op, net.carried(x) >= tokens  # or its adapters share one mask
+        if isinstance(op, Dropout) and len(matrices) == 2 and not x.shared and is_whole and net.is_open_to(x):
             net.opened.append(x)
             dropout, x = op.rate, net.strip(x.input(op.source, x.axes), dtypes)
         if net.selectors and len(gates) == 1 and not column_masks:
-            gates = [self._by_slot(gates[0], slots[0]) or gates[0]]
+            gates = [self._by_slot(gates[0], slots[0], (*frame.tokens, *choices)) or gates[0]]
         return Term(
             x=x,
             depth=labels.flat(depth),
@@ -253,11 +274,25 @@ class _Reader:
             opened=net.opened,
             last_matmul=net.matmuls[0],
             dropout=dropout,
+            choices=choices,
         )
 
-    def _slot_axes(self, matrices: list[Factor]) -> list[Axis] | None:
+    def _input(self, depth: Axis, matrices: int) -> Factor | None:
+        """It may lack axes of the index: all of a token's adapters then read the same numbers."""
+        net, tokens, routed = self.net, self._tokens(), self._routed()
+        whole = tokens | self._set(depth)
+        for factor in sorted(net.factors, key=lambda factor: net.carried(factor) != whole):
+            if not (lacking := whole ^ net.carried(factor)):
+                return factor
+            # `hidden[rows] @ weight` would pass too, with the weight as the input.
+            is_clear = matrices == 2 or net.carried(factor) & routed or lacking == tokens
+            if depth and self.frame.features and lacking <= routed & tokens and is_clear:
+                return factor
+        return None
+
+    def _slot_axes(self, matrices: list[Factor], tokens: Axis) -> list[Axis] | None:
         """Each matrix's slot axis, if one index selects in all of them or in none."""
-        net, labels, tokens = self.net, self.labels, self.frame.tokens
+        net, labels = self.net, self.labels
         if not net.selectors:
             return [()] * len(matrices)
         choices = {(labels.layout(s.index, tokens), labels.size(s.slots), s.negative) for s in net.selectors}
@@ -267,7 +302,7 @@ class _Reader:
         slots = [tuple(a for a in labels.flat(*m.axes) if a in net.slot_labels()) for m in matrices]
         return slots if set(slots) == axes else None
 
-    def _by_slot(self, gate: Factor, slots: Axis) -> Factor | None:
+    def _by_slot(self, gate: Factor, slots: Axis, tokens: Axis) -> Factor | None:
         """For `scales[ids]`, the table: the op reads a scale for each slot itself, which saves a launch."""
         net, labels, selector = self.net, self.labels, self.net.selectors[0]
         *views, source = net.trail(gate)
@@ -279,7 +314,7 @@ class _Reader:
             return None
         index = net.trail(source.input(op.index, source.axes))[-1]
         chosen = net.trail(selector.index)[-1]
-        if labels.layout(index, self.frame.tokens) != labels.layout(chosen, self.frame.tokens):
+        if labels.layout(index, tokens) != labels.layout(chosen, tokens):
             return None
         net.opened += [*views, source]
         return source.input(op.table, (slots,))

@@ -8,8 +8,10 @@ import sympy
 import torch
 from torch import fx
 
+from lora_fused_kernels.routing import ERROR
+
 from ..torch_internals import example, set_example, storage_id, symbolic, up_to_date
-from ..view.canonical import Integers, Select, Value
+from ..view.canonical import MODULO, Integers, Iota, Select, Value
 from ..view.factors import Axis, Factor, Labels
 from ..view.sizes import Size, memory_order, shape_of
 from .fakes import FakeCalls
@@ -72,6 +74,14 @@ class Builder:
     def integers(self, values: Sequence[int], device: torch.device) -> fx.Node:
         return self.call(torch.tensor, list(values), dtype=torch.int32, device=device)
 
+    def index(self, node: fx.Node, count: Size, negative: str) -> tuple[fx.Node, str]:
+        """With a meaning that the ops know."""
+        return (
+            (self.call("remainder", node, self.size(count)), ERROR)
+            if negative == MODULO
+            else (node, negative)
+        )
+
     def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         return node if example(node).dtype == dtype else self.call("to", node, dtype)
 
@@ -86,6 +96,8 @@ class Builder:
         """The factor with the given axes, broadcast along the labels that it lacks."""
         value = factor.value
         node = self.integers(value.op.values, device) if isinstance(value.op, Integers) else value.node
+        if node is None and isinstance(value.op, Iota):
+            node = self.call(torch.arange, self.size(value.shape[0]), device=device)
         if node is None and isinstance(value.op, Select):
             node = self.call("select", value.op.source.node, value.op.axis, value.op.position)
         assert node is not None

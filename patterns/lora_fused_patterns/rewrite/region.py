@@ -10,7 +10,7 @@ from .. import reasons
 from ..reasons import Reason
 from ..torch_internals import is_plain_tensor, is_readable
 from ..view import effects
-from ..view.canonical import Integers, Select, Value
+from ..view.canonical import Select, Value
 from ..view.factors import Factor
 from ..view.graph_view import GraphView
 
@@ -63,7 +63,7 @@ def obstacle(view: GraphView, region: Region) -> Reason | None:
 
 def unreadable_input(region: Region, takes_dtensors: bool = False) -> Reason | None:
     """Why an op cannot be given one of the inputs, if it cannot."""
-    for value in (factor.value for factor in region.inputs if not isinstance(factor.value.op, Integers)):
+    for value in (factor.value for factor in region.inputs if not factor.value.is_constant):
         if value.node is None and not (isinstance(value.op, Select) and value.position < region.position):
             return reasons.INSIDE_A_CALL
         if value.is_tensor and not (is_readable if takes_dtensors else is_plain_tensor)(value.example):

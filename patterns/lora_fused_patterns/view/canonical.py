@@ -10,9 +10,12 @@ import torch
 from torch import fx
 
 from lora_fused_kernels.lora.table import Format
+from lora_fused_kernels.routing import ERROR
 
 from ..torch_internals import storage_id
 from .sizes import Size, shape_of
+
+MODULO = "modulo"  # beside `routing`'s meanings of an index: it counts round and round the table
 
 # For each axis its labels, outermost first; none if it broadcasts.
 LocalAxes = tuple[tuple[Hashable, ...], ...]
@@ -66,6 +69,11 @@ class Value:
         """XLA's tensors name one device both "xla" and "xla:0"."""
         device: torch.device = self.example.device
         return torch.device("xla", 0) if device.type == "xla" and device.index is None else device
+
+    @property
+    def is_constant(self) -> bool:
+        """It is made again wherever it is needed."""
+        return isinstance(self.op, Integers) or (isinstance(self.op, Iota) and self.own_node is None)
 
     @property
     def is_write(self) -> bool:
@@ -209,6 +217,7 @@ class AlongAxis:
 @dataclass(frozen=True)
 class OneHot:
     index: Value
+    negative: str = ERROR
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import torch
 
 from lora_fused_kernels.library import FLOAT_DTYPES
-from lora_fused_kernels.routing import ERROR, IGNORE
+from lora_fused_kernels.routing import IGNORE
 
 from .canonical import Cast, Equals, Gather, Iota, OneHot, Product, Reshape, Value, Where, is_view, widens
 from .sizes import Size, quotient
@@ -183,15 +183,16 @@ class Network:
         self, factor: Factor, roundings: Sequence[torch.dtype] = (), broadcasts: bool = False
     ) -> Factor:
         """An operand without its views, and without the casts that lose nothing or round to `roundings`."""
-        while (source := self.look_through(factor)) and (
-            broadcasts or self.carried(source) == self.carried(factor)
-        ):
-            dtype = factor.value.dtype
-            if source.value.node is None or not (widens(source.value.dtype, dtype) or dtype in roundings):
+        trail = [factor]
+        while source := self.look_through(factor := trail[-1]):
+            dtype, is_whole = factor.value.dtype, broadcasts or self.carried(source) == self.carried(factor)
+            if not is_whole or not (widens(source.value.dtype, dtype) or dtype in roundings):
                 break
-            self.opened.append(factor)
-            factor = source
-        return factor
+            trail.append(source)
+        while len(trail) > 1 and trail[-1].value.node is None:
+            trail.pop()
+        self.opened += trail[:-1]
+        return trail[-1]
 
     def add(self, factor: Factor) -> None:
         """Multiply by a factor, as a selector or a mask if it is one."""
@@ -265,7 +266,7 @@ class Network:
     def _add_one_hot(self, factor: Factor) -> bool:
         op = factor.value.op
         if isinstance(op, OneHot):
-            self._add_selector(factor.input(op.index, factor.axes[:-1]), factor.axes[-1], ERROR)
+            self._add_selector(factor.input(op.index, factor.axes[:-1]), factor.axes[-1], op.negative)
             return True
         if not isinstance(op, Equals) or not isinstance(op.right, Value):
             return False

@@ -22,7 +22,14 @@ T = TypeVar("T")
 
 @dataclass
 class _Call:
+    view: "GraphView"
     result: Value
+
+    def may_skip(self, value: Value) -> bool:
+        source, call = value.inputs[0], self.result
+        return value.epoch == call.epoch and not self.view.writes_between(
+            source, source.position, call.position
+        )
 
     def step(self, op: Op, shape: Sequence[Size] | None = None, dtype: torch.dtype | None = None) -> Value:
         result = self.result
@@ -156,7 +163,7 @@ class GraphView:
         ):
             return False
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._argument)
-        op = spellings.read(name, _Call(value), args, dict(kwargs))
+        op = spellings.read(name, _Call(self, value), args, dict(kwargs))
         if op is None:
             return False
         _define(value, op)

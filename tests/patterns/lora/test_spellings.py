@@ -249,9 +249,72 @@ def in_both_branches_of_cond(x, w, a, b, ids):
     return torch.cond(ids[-1] > 1, plain, aten_ops, (x, w, a, b, ids))
 
 
+def top_three(x, ids, count):
+    """Each token's adapters, with a repeat among them at times, and their weights."""
+    return torch.stack([ids, ids.flip(0), (ids + 1) % count], 1), x[:, :3].softmax(-1)
+
+
+@spelling(left=2)
+def top_k_in_one_einsum(x, w, a, b, ids):
+    chosen, weights = top_three(x, ids, len(a))
+    return F.linear(x, w) + torch.einsum("td,tkrd,tkor,tk->to", x, a[chosen], b[chosen], weights)
+
+
+@spelling(left=2)
+def top_k_weighed_and_summed(x, w, a, b, ids):
+    chosen, weights = top_three(x, ids, len(a))
+    deltas = (b[chosen] @ (a[chosen] @ x[:, None, :, None])).squeeze(-1)
+    return F.linear(x, w) + (deltas * weights[..., None]).sum(1) * 0.5
+
+
+@spelling(left=1)
+def top_k_summed(x, w, a, b, ids):
+    chosen, _ = top_three(x, ids, len(a))
+    return torch.einsum("tkr,tkor->to", torch.einsum("td,tkrd->tkr", x, a[chosen]), b[chosen])
+
+
+@spelling()
+def top_k_apart(x, w, a, b, ids):
+    chosen, _ = top_three(x, ids, len(a))
+    return torch.einsum("tkr,tkor->tko", torch.einsum("td,tkrd->tkr", x, a[chosen]), b[chosen])
+
+
+@spelling()
+def top_k_shrink(x, w, a, b, ids):
+    return torch.einsum("td,tkrd->tkr", x, a[top_three(x, ids, len(a))[0]]).relu()
+
+
+@spelling()
+def by_gather(x, w, a, b, ids):
+    own_a, own_b = (bank.gather(0, ids.view(-1, 1, 1).expand(-1, *bank.shape[1:])) for bank in (a, b))
+    return F.linear(x, w) + (own_b @ (own_a @ x[:, :, None]))[:, :, 0]
+
+
+@spelling()
+def by_take_along_dim(x, w, a, b, ids):
+    own_a, own_b = torch.take_along_dim(a, ids[:, None, None], 0), b.take_along_dim(ids.view(-1, 1, 1), dim=0)
+    return F.linear(x, w) + (own_b @ (own_a @ x[:, :, None]))[:, :, 0]
+
+
+@spelling(left=1)
+def top_k_by_gather(x, w, a, b, ids):
+    chosen = top_three(x, ids, len(a))[0][:, :, None, None]
+    own_a = a.expand(len(x), *a.shape).gather(1, chosen.repeat(1, 1, *a.shape[1:]))
+    own_b = b.expand(len(x), *b.shape).gather(1, chosen.expand(-1, -1, *b.shape[1:]))
+    return torch.einsum("td,tkrd,tkor->to", x, own_a, own_b)
+
+
+@spelling()
+def all_adapters_then_gathered(x, w, a, b, ids):
+    deltas = torch.einsum("ter,eor->teo", torch.einsum("td,erd->ter", x, a), b)
+    return F.linear(x, w) + deltas.gather(1, ids[:, None, None].expand(-1, 1, len(w))).squeeze(1)
+
+
 def check(name, grad=False, settings=None, **sizes):
     function, places, calls, left, lowest = SPELLINGS[name]
     report = compare(function, lambda: draw(lowest=lowest, **sizes), grad, **settings or {})
+    if name.startswith("top_k") and sizes.get("tokens") == 1:
+        left = min(left, matmuls_left(report))  # one token's adapters may be read as one of a higher rank
     assert (report.counts["lora"], fused_calls(report), matmuls_left(report)) == (places, calls, left), report
     assert len(report.graphs) == 1 and not report.declined
 

@@ -20,12 +20,10 @@ from ..canonical import (
     MaskedWrite,
     OneHot,
     Op,
-    Product,
     Reshape,
     Scatter,
     Select,
     Value,
-    is_view,
 )
 from ..effects import name_of
 from .basics import permute, where
@@ -141,23 +139,6 @@ def _index_select(call: Call, input: Value, dim: Any, index: Value) -> Op | None
     return Gather(input, dim % len(input.shape), index, ERROR) if plain else None
 
 
-def _one_for_each_row(call: Call, table: Value, dim: Any, index: Value) -> Value | None:
-    """The vector, if an element-wise index is one that is expanded over whole rows of the table."""
-    if type(dim) is not int or len(table.shape) < 2 or dim % len(table.shape):
-        return None
-    if not isinstance(index.op, Product) or not is_view(index.op) or index.shape[1:] != table.shape[1:]:
-        return None
-    (source, axes), rows = index.op.operands[0], index.shape[0]
-    is_column = math.prod(source.shape) == rows and axes[:1] == index.op.result[:1]
-    return call.step(Reshape(source), (rows,), index.dtype) if is_column else None
-
-
-@reads("gather")
-def _gather(call: Call, input: Value, dim: Any, index: Value) -> Op | None:
-    rows = _one_for_each_row(call, input, dim, index)
-    return Gather(input, 0, rows, ERROR) if rows else None
-
-
 def _embedding_options(args: Sequence[Any], kwargs: dict[str, Any], is_aten: bool) -> dict[str, Any]:
     own = (
         ["weight", "indices", "padding_idx"]
@@ -260,7 +241,7 @@ def _index_put(call: Call, input: Value, indices: Any, values: Value, accumulate
     return _setitem(call, input, indices[0], values) if len(indices) == 1 and accumulate is False else None
 
 
-def _strict_write(input: Value, dim: Any, index: Value, source: Value, adds: bool) -> Op | None:
+def strict_write(input: Value, dim: Any, index: Value, source: Value, adds: bool) -> Op | None:
     # Unlike indexing, these refuse a negative row.
     refused = isinstance(index.op, Integers) and any(row < 0 for row in index.op.values)
     is_first_axis = type(dim) is int and dim in (0, -len(input.shape))
@@ -269,28 +250,12 @@ def _strict_write(input: Value, dim: Any, index: Value, source: Value, adds: boo
 
 @reads("index_add")
 def _index_add(call: Call, input: Value, dim: Any, index: Value, source: Value) -> Op | None:
-    return _strict_write(input, dim, index, source, adds=True)
+    return strict_write(input, dim, index, source, adds=True)
 
 
 @reads("index_copy")
 def _index_copy(call: Call, input: Value, dim: Any, index: Value, source: Value) -> Op | None:
-    return _strict_write(input, dim, index, source, adds=False)
-
-
-@reads("scatter")
-def _scatter(call: Call, input: Value, dim: Any, index: Value, src: Any, *, adds: bool = False) -> Op | None:
-    rows = _one_for_each_row(call, input, dim, index) if is_tensor(src) and src.shape == index.shape else None
-    return _strict_write(input, 0, rows, src, adds) if rows else None
-
-
-@reads("scatter_reduce")
-def _scatter_reduce(call: Call, input: Value, dim: Any, index: Value, src: Value, reduce: str) -> Op | None:
-    return _scatter(call, input, dim, index, src, adds=True) if reduce == "sum" else None
-
-
-@reads("scatter_add")
-def _scatter_add(call: Call, input: Value, dim: Any, index: Value, src: Value) -> Op | None:
-    return _scatter(call, input, dim, index, src, adds=True)
+    return strict_write(input, dim, index, source, adds=False)
 
 
 @reads("masked_scatter")

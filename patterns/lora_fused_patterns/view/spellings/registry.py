@@ -19,6 +19,9 @@ class Call(Protocol):
     def step(self, op: Op, shape: Sequence[Size] | None = None, dtype: torch.dtype | None = None) -> Value:
         """A value inside the call, by default shaped like its result."""
 
+    def may_skip(self, value: Value) -> bool:
+        """Whether the call could read a view's or a copy's source in its stead."""
+
 
 Reader = Callable[..., Op | None]
 _READERS: dict[str, Reader] = {}
