@@ -38,7 +38,9 @@ def missed_in_prepared_layers(
             family, path = "embedding" if kind[1] == "embedding" else "lora", module_path(node)
             known = (each for each in outcome.declined if (each.family, each.module_path) == (family, path))
             if family not in disable:
-                missed[path] = next(known, Declined(family, _NO_RULE, path, source_line(node), _OUR_FAULT))
+                missed[path] = next(
+                    known, Declined(family, _NO_RULE, path, source_line(node), _OUR_FAULT, node.name)
+                )
     return list(missed.values())
 
 
@@ -76,7 +78,7 @@ def _cuts(graph: fx.GraphModule) -> Iterator[Declined]:
     for output in graph.graph.find_nodes(op="output"):
         for node in output.all_input_nodes:
             if _SHRINK.search(module_path(node)) and node.op != "placeholder":
-                yield Declined("lora", reason, module_path(node), source_line(node), CURE)
+                yield Declined("lora", reason, module_path(node), source_line(node), CURE, node.name)
 
 
 class Diagnosis:

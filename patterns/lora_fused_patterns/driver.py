@@ -110,8 +110,9 @@ class _Pass:
         return None
 
     def _decline(self, node: fx.Node, reason: Reason) -> None:
-        where = module_path(node), source_line(node)
-        self._outcome.declined.append(Declined(self._family, reason.text, *where, reason.advice))
+        step = reason.node or node
+        where = module_path(node), source_line(step) or source_line(node)
+        self._outcome.declined.append(Declined(self._family, reason.text, *where, reason.advice, step.name))
 
     def _fail(self, node: fx.Node, error: Exception) -> None:
         if self._strict or is_dynamo_signal(error):

@@ -133,7 +133,7 @@ def _labels(paths: Sequence[str]) -> list[str]:
 def notes(report: "Report") -> Iterator[Note]:
     for group in _grouped(report.declined, lambda d: (d.family, d.reason, d.source_line)):
         first, paths = group[0], [declined.module_path for declined in group]
-        line = short_line(first.source_line)
+        line = ", ".join(filter(None, (short_line(first.source_line), first.node and f"node {first.node}")))
         yield Note(
             f"{first.family} declined", first.family, first.reason, first.advice, _labels(paths), line, paths
         )

@@ -65,7 +65,7 @@ class _Site:
 
 
 def match_adapters(view: GraphView, root: Value) -> Match | None:
-    frame, top = next(result_axes_of(root, {}), (None, None))
+    frame, top = next(result_axes_of(root), (None, None))
     if frame is None or top is None:
         return None
     summed = _AdapterReader(frame, 2)

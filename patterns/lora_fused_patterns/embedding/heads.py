@@ -42,7 +42,7 @@ def _multiplies_written_table(root: Value) -> bool:
 
 
 def match_head(view: GraphView, root: Value) -> Match | None:
-    for frame, top in result_axes_of(root, {}) if _multiplies_written_table(root) else ():
+    for frame, top in result_axes_of(root) if _multiplies_written_table(root) else ():
         term = read_term(frame, top, 1)
         if (
             not term

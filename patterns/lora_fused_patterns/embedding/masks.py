@@ -23,11 +23,21 @@ class _Side(NamedTuple):
     opened: list[Factor]
 
 
+def is_by_row(net: Network, source: Factor, rows: Factor) -> bool:
+    """Whether it is the same along each of the rows."""
+    return not net.carried(net.trail(source)[-1]) & net.labels.set_of(rows.axes[-1])
+
+
+def masked_sides(net: Network, total: Factor, op: Add) -> tuple[_Side, _Side] | None:
+    left, right = (_side(net, total.broadcast_input(value)) for value in (op.left, op.right))
+    return (left, right) if left and right and op.alpha == 1 else None
+
+
 def read_masked_sum(net: Network, total: Factor, op: Add) -> tuple[Factor, Factor, Factor] | None:
     """The mask, the rows where it is true, and the others."""
-    left, right = (_side(net, total.broadcast_input(value)) for value in (op.left, op.right))
-    if left is None or right is None or op.alpha != 1:
+    if (sides := masked_sides(net, total, op)) is None:
         return None
+    left, right = sides
     (test, when), (other_test, other_when) = (_meaning(net, side, total) for side in (left, right))
     if test != other_test or when == other_when:
         return None

@@ -160,10 +160,6 @@ class RowReader:
         """Whether the two have the same last axis."""
         return bool(source.axes) and self.labels.flat(source.axes[-1]) == self.labels.flat(factor.axes[-1])
 
-    def _is_by_row(self, source: Factor, factor: Factor) -> bool:
-        behind = self.net.trail(source)[-1]
-        return not self.net.carried(behind) & self.labels.set_of(factor.axes[-1])
-
     def _broadcast(self, source: Factor, factor: Factor) -> Rows:
         return Rearranged(self.read(source), source.axes[:-1], factor.axes[:-1])
 
@@ -183,7 +179,7 @@ class RowReader:
             if op.contracts:
                 if other and op.scale == 1 and (picked := self._one_hot(factor, rows, other, summed)):
                     return picked
-            elif not self._inside_tables and (other is None or self._is_by_row(other, factor)):
+            elif not self._inside_tables and (other is None or masks.is_by_row(self.net, other, factor)):
                 by_row = self.operand(other, factor.axes[:-1]) if other else None
                 return Scaled(self._broadcast(rows, factor), op.scale, by_row)
         return None
@@ -251,7 +247,7 @@ class RowReader:
         return Joined(tuple(parts), 0, tuple(starts[source.value] + row for source, row in entries))
 
     def _chosen(self, factor: Factor, mask: Factor, *sides: Factor | None) -> Rows | None:
-        if not self._is_by_row(mask, factor):
+        if not masks.is_by_row(self.net, mask, factor):
             return None
         width = factor.value.shape[-1]
         branches: list[Rows] = []
@@ -268,7 +264,11 @@ class RowReader:
     def _filled(self, factor: Factor, op: MaskedWrite) -> Rows | None:
         mask, width = factor.broadcast_input(op.mask), factor.value.shape[-1]
         count = quotient(math.prod(op.source.shape), width)
-        if count is None or op.target.shape != factor.value.shape or not self._is_by_row(mask, factor):
+        if (
+            count is None
+            or op.target.shape != factor.value.shape
+            or not masks.is_by_row(self.net, mask, factor)
+        ):
             return None
         source = self._input(factor, op.source)
         return Filled(

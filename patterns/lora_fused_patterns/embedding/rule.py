@@ -33,6 +33,7 @@ from ..view.graph_view import GraphView
 from ..view.spellings.indexing import why_embedding_is_special
 from .adapters import match_adapters
 from .heads import match_head
+from .near_misses import near_miss
 from .reader import RowReader
 from .row_numbers import LookupBuilder
 from .rows import Chosen, Filled, Joined, Patched, Picked, Rows, Table, bare, has_lookup, is_lookup, walk
@@ -40,6 +41,7 @@ from .rows import Chosen, Filled, Joined, Patched, Picked, Rows, Table, bare, ha
 
 def find_embeddings(view: GraphView, on_failure: OnFailure) -> Findings:
     findings, claimed, near = Findings(), set[Value](), _near_tables(view)
+    explained: set[Value] = set()  # parts of a choice that was declined as a whole
     # Last to first, so that a whole choice is tried before its parts.
     for root in reversed(view.values):
         if reason := why_embedding_is_special(root.origin):
@@ -47,14 +49,20 @@ def find_embeddings(view: GraphView, on_failure: OnFailure) -> Findings:
         if root in claimed or root not in near or not _could_be_root(root):
             continue
         try:
-            match = match_head(view, root) or match_adapters(view, root) or _match_lookup(view, root)
-            reason = (_unsupported(match.region) or obstacle(view, match.region)) if match else None
+            match, reason = match_head(view, root) or match_adapters(view, root), None
+            if not match:
+                match, reason = _match_lookup(view, root)
+            if match:
+                reason = reason or _unsupported(match.region) or obstacle(view, match.region)
+            else:
+                reason = near_miss(view, root)
         except Exception as error:
             on_failure(root, error)
             continue
-        if match and reason:
+        if reason and root not in explained:
             findings.misses.append((root, reason))
-        elif match:
+            explained |= match.region.values() if match else set()
+        elif match and not reason:
             findings.matches.append(match)
             claimed |= {factor.value for factor in match.region.inner if not factor.shared}
     findings.misses.reverse()
@@ -97,18 +105,28 @@ def _unsupported(region: Region) -> Reason | None:
     return None
 
 
-def _match_lookup(view: GraphView, root: Value) -> Match | None:
+def _match_lookup(view: GraphView, root: Value) -> tuple[Match | None, Reason | None]:
+    """A match, and why the op cannot take its tables."""
     reader = RowReader(view, Labels(), root, root.dtype)
     rows = reader.read(Factor(root, (), root.position))
     detail = _what_is_gained(bare(rows), root)
-    tables = [step for step in walk(rows) if isinstance(step, Table | Patched)]
-    if detail is None or len(tables) > MAX_TABLES:
-        return None
-    data = (step.data.factor.value for step in tables if isinstance(step, Table) and step.data)
-    if any(value.dtype not in FLOAT_DTYPES or value.device != root.device for value in data):
-        return None
+    if detail is None:
+        return None, None
     region = Region((root,), tuple(reader.inner), tuple(reader.inputs))
-    return Match(region, functools.partial(_emit, reader.labels, root, rows, detail))
+    return Match(region, functools.partial(_emit, reader.labels, root, rows, detail)), _unfit(rows, root)
+
+
+def _unfit(rows: Rows, root: Value) -> Reason | None:
+    tables = [step for step in walk(rows) if isinstance(step, Table | Patched)]
+    if len(tables) > MAX_TABLES:
+        advice = "Stack the tables into one bank, and index that."
+        return reasons.too_many(
+            "it chooses among {} tables", len(tables), "a look-up among", MAX_TABLES, advice
+        )
+    for value in (step.data.factor.value for step in tables if isinstance(step, Table) and step.data):
+        if value.dtype not in FLOAT_DTYPES or value.device != root.device:
+            return reasons.OTHER_TABLE.at(value.origin)
+    return None
 
 
 def _what_is_gained(rows: Rows, root: Value) -> str | None:

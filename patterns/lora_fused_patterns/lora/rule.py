@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Hashable
 
+from torch import fx
+
 from lora_fused_kernels.library import FLOAT_DTYPES
 from lora_fused_kernels.lora.problem import MAX_SIBLINGS
 
@@ -15,6 +17,7 @@ from ..view.canonical import Add, AddAdapters, Cast, Product, Scatter, Value, Wh
 from ..view.graph_view import GraphView
 from .emit import emit_gather_matmul, emit_projection
 from .groups import group_adapters
+from .near_misses import near_miss
 from .sites import AdaptedSum, read_adapted_sum
 
 # The gradient's cost grows with the bank, and a table this long holds embeddings, not adapters.
@@ -23,23 +26,25 @@ _MOST_SLOTS = 4096
 
 def find_lora(view: GraphView, on_failure: OnFailure) -> Findings:
     sites: list[AdaptedSum] = []
-    misses: dict[Value, Reason] = {}
+    misses: dict[fx.Node, Reason] = {}
     claimed: set[Value] = set()
     # Last to first, so that a whole sum is tried before its parts.
     for root in reversed(view.values):
         if root in claimed or not _could_be_root(root):
             continue
         try:
-            site = read_adapted_sum(root, misses)
+            site = read_adapted_sum(root)
             site = site and _checked(view, site, misses)
+            if not site and root.origin not in misses and (reason := near_miss(view, root)):
+                misses[root.origin] = reason
         except Exception as error:
             on_failure(root, error)
             continue
         if site:
             sites.append(site)
             claimed |= {root, *(factor.value for factor in site.region().inner if not factor.shared)}
-    missed = [(value, reason) for value, reason in misses.items() if value not in claimed]
-    return Findings(_match_siblings(view, sites[::-1]), sorted(missed, key=lambda miss: miss[0].position))
+    missed = [(each, misses[each.origin]) for each in view.values if each.origin in misses]
+    return Findings(_match_siblings(view, sites[::-1]), [miss for miss in missed if miss[0] not in claimed])
 
 
 def _could_be_root(value: Value) -> bool:
@@ -54,7 +59,7 @@ def _could_be_root(value: Value) -> bool:
     )
 
 
-def _checked(view: GraphView, site: AdaptedSum, misses: dict[Value, Reason]) -> AdaptedSum | None:
+def _checked(view: GraphView, site: AdaptedSum, misses: dict[fx.Node, Reason]) -> AdaptedSum | None:
     is_dense = not any(term.selector or term.masks or term.rows for term in site.terms)
     reason = (
         unreadable_input(site.region(), takes_dtensors=is_dense)
@@ -65,7 +70,7 @@ def _checked(view: GraphView, site: AdaptedSum, misses: dict[Value, Reason]) -> 
         return site
     if site.base and site.addend and site.addend.value.node:
         return _checked(view, site.without_base(reason.text), misses)
-    misses.update((term.last_matmul, reason) for term in site.terms)
+    misses.update((term.last_matmul.origin, reason) for term in site.terms)
     return None
 
 

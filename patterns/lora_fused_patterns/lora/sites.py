@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from lora_fused_kernels.lora.problem import MAX_FUSED_RANK
 from lora_fused_kernels.routing import MINUS_ONE, WRAP
 
-from ..reasons import Reason
 from ..rewrite.region import Region
 from ..torch_internals import is_readable
 from ..view.canonical import (
@@ -57,9 +56,9 @@ class AdaptedSum:
         return replace(self, base=None, note=note)
 
 
-def read_adapted_sum(root: Value, misses: dict[Value, Reason]) -> AdaptedSum | None:
+def read_adapted_sum(root: Value) -> AdaptedSum | None:
     for matrices in (2, 1):
-        for frame, top in result_axes_of(root, misses):
+        for frame, top in result_axes_of(root):
             if site := SumReader(frame, matrices).read(top):
                 return site
     return None
@@ -212,8 +211,7 @@ class SumReader:
         if self._is_bias(left) or self._is_bias(right):
             return None  # read with its matmul
         ways = [(left, right), (right, left)]
-        # If nothing else is there, failing to read a lone matmul tells why it is no adapter.
-        ways = [(rest, side) for rest, side in ways if not self._cannot_be_adapters(side)] or ways
+        ways = [(rest, side) for rest, side in ways if not self._cannot_be_adapters(side)]
         for nested in (False, True):
             found = [(rest, terms) for rest, side in ways if (terms := self._terms(side, nested))]
             if found:

@@ -11,10 +11,7 @@ import torch
 from lora_fused_kernels.library import FLOAT_DTYPES
 from lora_fused_kernels.lora.table import Format
 
-from .. import reasons
-from ..reasons import Reason
-from ..view.canonical import Add, AlongAxis, Dropout, Function, Gather, Product, Value, Where
-from ..view.effects import name_of
+from ..view.canonical import Add, Dropout, Gather, Value, Where
 from ..view.factors import Axis, Factor, Labels, Mask, Network, Selector
 
 # Real spellings open in about ten steps; the bound keeps the pass linear in the graph's size.
@@ -29,7 +26,6 @@ class ResultAxes:
     root: Value
     tokens: Axis
     features: Axis
-    misses: dict[Value, Reason]
     choices: Axis = ()
 
     @property
@@ -45,14 +41,14 @@ class ResultAxes:
         return replace(self, tokens=(*tokens[:rows], *term.choices, *tokens[rows:]), choices=term.choices)
 
 
-def result_axes_of(root: Value, misses: dict[Value, Reason]) -> Iterator[tuple[ResultAxes, Factor]]:
+def result_axes_of(root: Value) -> Iterator[tuple[ResultAxes, Factor]]:
     """The root with each choice of its features, the last axis first."""
     for feature_axes in _feature_axes(root):
         labels = Labels()
         axes = tuple(map(labels.new, root.shape))
         tokens = labels.flat(*(axis for i, axis in enumerate(axes) if i not in feature_axes))
         features = labels.flat(*(axes[i] for i in feature_axes))
-        yield ResultAxes(labels, root, tokens, features, misses), Factor(root, axes, root.position)
+        yield ResultAxes(labels, root, tokens, features), Factor(root, axes, root.position)
 
 
 def _feature_axes(root: Value) -> Iterator[Sequence[int]]:
@@ -119,13 +115,6 @@ def read_term(frame: ResultAxes, factor: Factor, matrices: int, scale: float = 1
     return None
 
 
-def _is_matmul(value: Value) -> bool:
-    """But for its views, casts and bias."""
-    while value.contracts and not (isinstance(value.op, Product) and not value.op.only_rearranges):
-        value = next(each for each in value.inputs if each.contracts)
-    return isinstance(value.op, Product) and value.op.contracts
-
-
 class _Reader:
     def __init__(self, frame: ResultAxes, factor: Factor, scale: float, find_selectors: bool) -> None:
         self.frame, self.labels = frame, frame.labels
@@ -142,7 +131,6 @@ class _Reader:
         if count == 2:
             first = self._take_matrix(self._beyond(last, self.frame.features), is_last=False)
             if first is None:
-                self._explain_missing_shrink(last)
                 return None
             matrices.insert(0, first)
         return self._finish(matrices)
@@ -247,9 +235,7 @@ class _Reader:
             value.dtype not in FLOAT_DTYPES for value in (*net.matmuls, *(f.value for f in (x, *matrices)))
         ):
             return None
-        if odd := [dtype for dtype in net.rounded_to if dtype not in (frame.root.dtype, *dtypes)]:
-            if len(matrices) == 2:
-                frame.misses[net.matmuls[0]] = reasons.rounded(odd[0])
+        if any(dtype not in (frame.root.dtype, *dtypes) for dtype in net.rounded_to):
             return None
         x, *matrices = (net.strip(factor, dtypes) for factor in (x, *matrices))
         dropout, op, is_whole = 0.0, x.value.op, net.carried(x) >= tokens  # or its adapters share one mask
@@ -326,26 +312,3 @@ class _Reader:
             return True
         by_row = any(net.carried(gate) for gate in bias.gates)
         return not (net.selectors or by_row or len(net.masks) > bias.indicators or net.scale == 0)
-
-    def _explain_missing_shrink(self, last: Factor) -> None:
-        """Say why, if the matmul's input does come from a narrowing matmul."""
-        net = self.net
-        rank = self.labels.size(self._beyond(last, self.frame.features))
-        width = self.labels.size(self.frame.features)
-        if net.selectors or not (isinstance(rank, int) and isinstance(width, int) and 2 * rank <= width):
-            return
-        reason = None
-        for factor in net.blocked:
-            elsewhere = factor.value.epoch == net.epoch
-            reason = reasons.USED_ELSEWHERE if elsewhere else reasons.MODE_BETWEEN_MATMULS
-        for value in (factor.value for factor in net.factors):
-            source = net.trail(net.factors[0])[-1].value if value.contracts else value
-            name = name_of(source.origin) or ""
-            if name.startswith("conv") and not isinstance(source.op, Product):
-                reason = reasons.OVERLAPPING_WINDOWS
-            elif isinstance(source.op, Dropout | Function | AlongAxis | None) and [
-                _is_matmul(v) for v in source.inputs if v.is_tensor
-            ] == [True]:
-                reason = reasons.between_matmuls(name or "an unknown operation")
-        if reason:
-            self.frame.misses[net.matmuls[0]] = reason

@@ -74,7 +74,7 @@ class Expansion:
         self.algebra = Algebra(1e-15 if root.dtype == torch.float64 else 1e-7)
         self.exponents: list[tuple[Factor, Ratio]] = []  # all that was met inside one
         self.opened: list[Factor] = []
-        self.rounded_to: set[torch.dtype] = set()
+        self.roundings: list[Value] = []  # the casts that were opened, and lose something
         self.states: Axis = ()
         self.owners: Factor | None = None
         self.segments: Axis = ()
@@ -134,7 +134,7 @@ class Expansion:
             # Rounding a weight costs little, but rounding an exponent changes the result.
             if in_exponent or not is_weighted:
                 return None
-            self.rounded_to.add(value.dtype)
+            self.roundings.append(value)
         if source := self._same_numbers(factor, op):
             return self.expand(source, in_exponent)
         if isinstance(op, Zeros):

@@ -61,6 +61,7 @@ class Prover:
         self.expansion, self.algebra, self.root = expansion, expansion.algebra, root
         self.ratio = expansion.expand(root)
         self.inner = list(expansion.opened)
+        self.unproved: ProvedMerge | None = None  # a guess that is right in all but its divisor
 
     def find(self) -> ProvedMerge | None:
         terms, totals = self._terms(self.ratio.top, 1), self._terms(self._divisor(), -1)
@@ -73,7 +74,25 @@ class Prover:
                 return None
             if found := self._normalised(guess) if totals else self._unnormalised(guess, terms):
                 return found
+            if self._divides() and self._weighs_like(guess):
+                self.unproved = guess
         return None
+
+    def _divides(self) -> bool:
+        powers = (power for term in self.ratio.top for _, power in self.algebra.part(term, UNKNOWN))
+        return self.ratio.bottom != ONE or min(powers, default=0) < 0
+
+    def _weighs_like(self, guess: ProvedMerge) -> bool:
+        """Whether the expression is the guess's weighted sum, times one factor for all states."""
+        ours, theirs = self._sides(replace(guess, weighs=False))[0].top, self.ratio.top
+        if not ours or len(ours) != len(theirs):
+            return False
+        first, algebra = next(iter(ours)), self.algebra
+        factors = (Ratio({algebra.join(term, first, -1): theirs[term] / ours[first]}, ONE) for term in theirs)
+        return bool(self.expansion.states) or any(
+            algebra.are_equal(algebra.multiply(Ratio(ours, ONE), factor), Ratio(theirs, ONE))
+            for factor in factors
+        )
 
     def _divisor(self) -> Polynomial:
         """A sum over states is a single symbol, so dividing by it leaves it in the top."""

@@ -26,10 +26,15 @@ from .roles import Role, Roles
 _MOST_STACKED = 256
 
 
+class _NearMiss(Exception):
+    def __init__(self, found: ProvedMerge, reason: Reason) -> None:
+        self.found, self.reason = found, reason
+
+
 def find_merges(view: GraphView, on_failure: OnFailure) -> Findings:
     roles, findings = Roles(view), Findings()
     merges: dict[Value, ProvedMerge] = {}
-    too_large: list[Value] = []
+    misses: dict[Value, Reason] = {}
     for root in view.values:
         if roles.of(root) is not Role.WEIGHTED or not _could_be_root(root):
             continue
@@ -37,7 +42,11 @@ def find_merges(view: GraphView, on_failure: OnFailure) -> Findings:
             found = _read(roles, Labels(), root, None, ())
         except OverBudget:
             roles.merged.add(root)
-            too_large.append(root)
+            misses[root] = reasons.OVER_BUDGET
+            continue
+        except _NearMiss as miss:
+            if misses.keys().isdisjoint(factor.value for factor in miss.found.inner):
+                misses[miss.found.root.value] = miss.reason
             continue
         except Exception as error:
             on_failure(root, error)
@@ -63,7 +72,7 @@ def find_merges(view: GraphView, on_failure: OnFailure) -> Findings:
             findings.misses.insert(0, (root, region))
         else:
             findings.matches.append(Match(region, functools.partial(emit_merge, found)))
-    findings.misses += [(root, reasons.OVER_BUDGET) for root in too_large if root not in claimed]
+    findings.misses += [(root, reason) for root, reason in misses.items() if root not in claimed]
     return findings
 
 
@@ -99,35 +108,48 @@ def _read(
         else Factor(root, tuple(map(labels.new, root.shape)), root.position)
     )
     met_sum = met_entry = is_over_budget = False
-    best = None
+    best = miss = None
     for sums in Sums:
         if (sums is Sums.OVER_STATES and not met_sum) or (sums is Sums.UNROLLED and not met_entry):
             continue
-        expansion, found = _prove(functools.partial(Expansion, roles, labels, root, sums, own), top)
+        expansion, found, unproved = _prove(functools.partial(Expansion, roles, labels, root, sums, own), top)
         if found is None and expansion.met_order:
             found = _in_both_orders(functools.partial(Expansion, roles, labels, root, sums, own), top)
         met_sum, met_entry = met_sum or expansion.met_sum, met_entry or expansion.met_entry
         is_over_budget |= expansion.is_over_budget and sums is Sums.CLOSED
+        if unproved and not found and _is_of_states(unproved):
+            miss = miss or _NearMiss(unproved, reasons.WEIGHTS_DIFFER)
         if found and _is_of_states(found):
+            if reason := _rounding(found):
+                miss = _NearMiss(found, reason)
+                continue
             best = found
             if not (expansion.states and isinstance(found.states[0].value.value.op, Concat)):
                 break  # or else try it without the stacking copy
-    if is_over_budget and not best and not given:
+    if best or given:
+        return best
+    if is_over_budget:
         raise OverBudget
-    return best
+    if miss:
+        raise miss
+    return None
 
 
-def _prove(start: Callable[[], Expansion], top: Factor) -> tuple[Expansion, ProvedMerge | None]:
+def _prove(
+    start: Callable[[], Expansion], top: Factor
+) -> tuple[Expansion, ProvedMerge | None, ProvedMerge | None]:
+    """With the merge that it is, and the one that it nearly is."""
     while True:
         expansion = start()
         labels = expansion.labels.flat(*top.axes)
         try:
-            found = Prover(expansion, top).find()
+            prover = Prover(expansion, top)
+            found, unproved = prover.find(), prover.unproved
         except NoProof as error:
-            found, expansion.is_over_budget = None, isinstance(error, OverBudget)
+            found, unproved, expansion.is_over_budget = None, None, isinstance(error, OverBudget)
         # A reshape may split one of the root's labels half way, and then one unknown has had two names.
         if found or labels == expansion.labels.flat(labels):
-            return expansion, found
+            return expansion, found, unproved
 
 
 def _in_both_orders(start: Callable[[int], Expansion], top: Factor) -> ProvedMerge | None:
@@ -161,9 +183,14 @@ def _is_of_states(found: ProvedMerge) -> bool:
         and not any(carried(factor) & features for factor in narrow)
         and all(carried(state.value) >= whole for state in found.states)
         and all(carried(factor) - expansion.pins.keys() <= whole for factor in by_state)
-        and expansion.rounded_to
-        <= {found.root.value.dtype, *(state.value.value.dtype for state in found.states)}
     )
+
+
+def _rounding(found: ProvedMerge) -> Reason | None:
+    """Rounding a weight to the type of the values, or of the result, is no more than eager's usual error."""
+    usual = {found.root.value.dtype, *(state.value.value.dtype for state in found.states)}
+    odd = (cast for cast in found.expansion.roundings if cast.dtype not in usual)
+    return next((reasons.rounded(cast.dtype).at(cast.origin) for cast in odd), None)
 
 
 def _with_earlier_merges(
@@ -229,7 +256,7 @@ def _unsupported(view: GraphView, found: ProvedMerge) -> Reason | None:
     for value in view.values[min(writes, default=root.position) : root.position]:
         memory = (storage_id(example(node)) for node in value.origin.all_input_nodes)
         if value.position not in writes and root.memory in memory:
-            return reasons.HALF_WRITTEN
+            return reasons.HALF_WRITTEN.at(value.origin)
     return None
 
 

@@ -48,16 +48,17 @@ def obstacle(view: GraphView, region: Region) -> Reason | None:
     if len({root.epoch for root in region.roots}) > 1:
         return reasons.MODE_CHANGES
     for factor in region.inputs:
-        if not inside.issuperset(writes_in_the_way(view, factor, position)):
-            return reasons.CHANGED
+        if writes := [each for each in writes_in_the_way(view, factor, position) if each not in inside]:
+            return reasons.CHANGED.at(writes[0].origin)
         if factor.value.overwrites is not None and factor.value.position >= position:
-            return reasons.LATE
+            return reasons.LATE.at(view.values[factor.value.position].origin)
     for node in late_inputs(view, region):
         value = view.values[view.position[node]]
         if value in region.roots or not _can_move(value) or value.epoch != region.roots[0].epoch:
-            return reasons.LATE
-        if any(view.writes_between(source, position - 1, value.position) for source in value.inputs):
-            return reasons.CHANGED
+            return reasons.LATE.at(node)
+        for source in value.inputs:
+            if writes := view.writes_between(source, position - 1, value.position):
+                return reasons.CHANGED.at(writes[0].origin)
     return None
 
 
@@ -65,9 +66,9 @@ def unreadable_input(region: Region, takes_dtensors: bool = False) -> Reason | N
     """Why an op cannot be given one of the inputs, if it cannot."""
     for value in (factor.value for factor in region.inputs if not factor.value.is_constant):
         if value.node is None and not (isinstance(value.op, Select) and value.position < region.position):
-            return reasons.INSIDE_A_CALL
+            return reasons.INSIDE_A_CALL.at(value.origin)
         if value.is_tensor and not (is_readable if takes_dtensors else is_plain_tensor)(value.example):
-            return reasons.not_plain(type(value.example))
+            return reasons.not_plain(type(value.example)).at(value.origin)
     return None
 
 

@@ -27,13 +27,14 @@ class Rewrite:
 
 @dataclass(frozen=True)
 class Declined:
-    """One place that came close and was left as it was. `advice` says what to change."""
+    """One place that came close and was left as it was. `node` names the step that is in the way."""
 
     family: str
     reason: str
     module_path: str
     source_line: str
     advice: str = ""
+    node: str = ""
 
 
 @dataclass(frozen=True)

@@ -137,7 +137,6 @@ class Network:
     matmuls: list[Value] = field(default_factory=list)
     rounded_to: list[torch.dtype] = field(default_factory=list)  # by casts that were opened
     opened: list[Factor] = field(default_factory=list)
-    blocked: list[Factor] = field(default_factory=list)  # matmuls that could not be opened
     find_selectors: bool = True
 
     def carried(self, factor: Factor) -> frozenset[int]:
@@ -207,8 +206,6 @@ class Network:
         """Replace a factor by what it was computed from."""
         value, op = factor.value, factor.value.op
         if not self.is_open_to(factor) or (isinstance(op, Product) and op.contracts and factor.shared):
-            if value.contracts:
-                self.blocked.append(factor)
             return False
         if source := self.look_through(factor):
             self.factors.append(source)

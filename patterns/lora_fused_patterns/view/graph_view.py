@@ -85,7 +85,7 @@ class GraphView:
 
     @cached_property
     def _reads(self) -> nx.DiGraph:
-        """Only a region with a late input needs it, and `obstacle` asks before the graph changes."""
+        """Few graphs need it, and the rules ask before the graph changes."""
         return nx.DiGraph({node: node.all_input_nodes for node in self.graph.nodes})
 
     def ancestors_since(self, nodes: Iterable[fx.Node], first: int) -> list[fx.Node]:

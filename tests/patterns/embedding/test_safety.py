@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import lora_fused
+from lora_fused_kernels.embedding.lookup import MAX_TABLES
 from support import DEVICE, QUICK, assert_close, called, compare, ints, on_cpu_only, randint, randn
 
 VOCAB, WIDTH = 11, 20
@@ -57,13 +58,59 @@ def activations_are_picked(tokens, base, other):
 @pytest.mark.parametrize(
     "look_alike",
     [
-        plain_lookup, mask_varies_by_column, rows_are_added, masks_overlap, masks_of_other_tokens,
-        columns_are_replaced, head_sums_over_the_replaced_axis, elements_are_scattered,
+        plain_lookup, columns_are_replaced, head_sums_over_the_replaced_axis, elements_are_scattered,
         activations_are_picked, rows_are_truncated,
     ],
 )  # fmt: skip
 def test_left_alone(look_alike):
-    assert not compare(look_alike, inputs).rewrites
+    report = compare(look_alike, inputs)
+    assert not report.rewrites and not report.declined
+
+
+def elements_are_filled(tokens, base, other):
+    rows = base[tokens]
+    return rows.masked_scatter(rows > 0, other[tokens])
+
+
+def looked_up_without_grad(tokens, base, other):
+    with torch.no_grad():
+        rows = base[tokens]
+    return torch.where(tokens[:, None] > 4, rows, other[tokens])
+
+
+def rows_escape(tokens, base, other):
+    rows = base[tokens]
+    return torch.where(tokens[:, None] > 4, rows, other[tokens]), rows
+
+
+@pytest.mark.parametrize(
+    ("function", "says", "node"),
+    [
+        (mask_varies_by_column, "varies along", "gt"),
+        (elements_are_filled, "varies along", "gt"),
+        (rows_are_added, "rows are added", "index_add"),
+        (masks_overlap, "not known to be opposites", "add"),
+        (masks_of_other_tokens, "not known to be opposites", "add"),
+        (looked_up_without_grad, "grad mode changes", "rows"),
+        (rows_escape, "also used elsewhere", "rows"),
+    ],
+)
+def test_a_near_miss_has_its_reason(function, says, node):
+    report = compare(function, inputs, grad=function in (looked_up_without_grad, rows_escape))
+    assert not report.rewrites
+    assert [(says in each.reason, each.node) for each in report.declined] == [(True, node)]
+
+
+def test_too_many_tables_are_declined_once():
+    def function(tokens, tables):
+        out = tables[0][tokens]
+        for i in range(1, len(tables)):
+            out = torch.where(tokens[:, None] == i, tables[i][tokens], out)
+        return out
+
+    report = compare(function, lambda: (randint(0, 40, 30), randn(MAX_TABLES + 3, 40, WIDTH)))
+    assert [f"{MAX_TABLES + 3} tables" in each.reason for each in report.declined] == [True]
+    assert report.counts["embedding"] == 1
 
 
 def table_is_returned(tokens, base, other):

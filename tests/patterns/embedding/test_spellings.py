@@ -56,6 +56,15 @@ def index_select_and_gather(tokens, base, tables, ids):
     return torch.where(flat[:, None] > 4, own, base.index_select(0, flat))
 
 
+def taken_along_the_vocabulary(tokens, base, tables, ids):
+    own = torch.take_along_dim(tables[1][None], tokens[..., None], 1)
+    return torch.where(ids[..., None] < 0, base[tokens], own)
+
+
+def gathered_from_each_rows_table(tokens, base, tables, ids):
+    return tables[ids[:, 0]].gather(1, tokens[..., None].expand(-1, -1, WIDTH))
+
+
 def one_hot_product(tokens, base, tables, ids):
     return torch.where(ids[..., None] < 0, F.one_hot(tokens, VOCAB).float() @ base, tables[ids, tokens])
 
@@ -190,7 +199,8 @@ SPELLINGS = [
     scaled_by_frequency, index_copy, indexed_write, replaced_at_run_time, index_put_and_scatter,
     added_vocabulary, concatenated_vocabulary, special_token, special_token_written, placeholders,
     placeholders_written, placeholders_by_position, tied_head, head_with_run_time_rows, one_adapter,
-    two_adapters_one_masked, adapters_by_rows, bank_of_adapters,
+    two_adapters_one_masked, adapters_by_rows, bank_of_adapters, taken_along_the_vocabulary,
+    gathered_from_each_rows_table,
 ]  # fmt: skip
 TABLE_SIZED_WORK = {"embedding", "index_copy", "index_put", "masked_scatter", "scatter", "setitem", "clone"}
 

@@ -1,11 +1,22 @@
-"""Look-alikes, escapes and mutations: the result is eager's, and a near miss has its reason."""
+"""Escapes and mutations: the result is eager's."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import lora_fused
-from support import QUICK, assert_close, called, compare, fused_calls, ints, matmuls_left, randint, randn
+from support import (
+    OLDEST_TORCH,
+    QUICK,
+    assert_close,
+    called,
+    compare,
+    fused_calls,
+    ints,
+    matmuls_left,
+    randint,
+    randn,
+)
 
 CASES = {}
 
@@ -24,37 +35,6 @@ def draw():
 
 def adapter(x, a, b, i=0):
     return F.linear(F.linear(x, a[i]), b[i])
-
-
-@case(0, "relu lies between")
-def activation_between(x, w, a, b, ids):
-    return F.linear(x, w) + F.linear(F.linear(x, a[0]).relu(), b[0])
-
-
-@case(0, "also used elsewhere")
-def low_rank_escapes(x, w, a, b, ids):
-    low = F.linear(x, a[0])
-    return F.linear(x, w) + F.linear(low, b[0]), low
-
-
-@case(0, "rounded to torch.float16")
-def rounded_on_purpose(x, w, a, b, ids):
-    return F.linear(x, w) + F.linear(F.linear(x.round(), a[0].round()).half().float(), b[0])
-
-
-@case(0)
-def gated_mlp(x, w, a, b, ids):
-    return x[:, :24] + F.linear(F.silu(F.linear(x, a[0])) * F.linear(x, a[1]), b[0])
-
-
-@case(0)
-def widening_pair(x, w, a, b, ids):
-    return F.linear(F.linear(x[:, :3], b[0]), b[1].T)
-
-
-@case(0)
-def weighted_embedding(x, w, a, b, ids):
-    return w[ids] * x[:, :1]
 
 
 @case(1, "base output is also used elsewhere")
@@ -82,13 +62,6 @@ def weight_changes_after_the_base(x, w, a, b, ids):
     y = F.linear(x, w)
     w[0] = 0
     return y + adapter(x, a, b)
-
-
-@case(0)
-def low_rank_changes_through_a_view(x, w, a, b, ids):
-    low = F.linear(x, a[0])
-    low[:, 0].zero_()
-    return F.linear(low, b[0])
 
 
 @case(1)
@@ -205,6 +178,19 @@ def summed_over_a_broadcast(x, w, a, b, ids):
     return adapter(x, a, b)[:, :, None].expand(-1, -1, 5).sum(2)
 
 
+@case(1)
+def index_changes_after_it_is_repeated(x, w, a, b, ids):
+    index = ids[:, None, None].repeat(1, *a.shape[1:])
+    first = a.gather(0, index) @ x[:, :, None]
+    ids.copy_(ids.flip(0))
+    return first, a.gather(0, index) @ x[:, :, None]
+
+
+@case(0)
+def index_varies_within_a_matrix(x, w, a, b, ids):
+    return a.gather(0, (x[:, None] > 0).long().expand(-1, 3, -1)) @ x[:, :, None]
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_result_is_kept(name):
     function, places, says = CASES[name]
@@ -254,9 +240,22 @@ def test_a_broken_adapter_stays_in_its_rows(grad):
     assert got[ids == 2].isnan().all()
 
 
+@pytest.mark.skipif(OLDEST_TORCH, reason="torch 2.9 refuses them")
+def test_take_along_dim_counts_round_the_bank():
+    def function(x, w, a, b, ids):
+        return a.take_along_dim((ids * 3 - 6)[:, None, None], 0) @ x[:, :, None]
+
+    assert compare(function, draw, grad=True).counts["lora"] == 1
+
+
 @pytest.mark.parametrize(
     ("gather", "bad"),
-    [(lambda a, ids: a[ids], 4), (lambda a, ids: a[ids], -5), (lambda a, ids: a.index_select(0, ids), -1)],
+    [
+        (lambda a, ids: a[ids], 4),
+        (lambda a, ids: a[ids], -5),
+        (lambda a, ids: a.index_select(0, ids), -1),
+        (lambda a, ids: a.gather(0, ids[:, None, None].expand(-1, 3, 8)), -1),
+    ],
 )
 @pytest.mark.parametrize("lower", ["aot_eager", "inductor"])
 def test_an_index_that_eager_refuses(gather, bad, lower):

@@ -92,13 +92,35 @@ def owners_differ(va, sa, vb, sb):
 @pytest.mark.parametrize(
     "look_alike",
     [
-        epsilon, clamped_total, value_depends_on_the_sum, rounded_weight, one_weight_twice, gate,
-        bases_differ_between_the_states, weights_of_other_rows, attention_of_one_query, owners_differ,
+        value_depends_on_the_sum, one_weight_twice, gate,
+        bases_differ_between_the_states, weights_of_other_rows, attention_of_one_query,
         attention_with_given_scores, softmax_over_another_axis, right_in_one_order_only,
     ],
 )  # fmt: skip
 def test_left_alone(look_alike):
-    assert not compare(look_alike, pair).rewrites
+    report = compare(look_alike, pair)
+    assert not report.rewrites and not report.declined
+
+
+def stacked_epsilon(va, sa, vb, sb):
+    weights = (sa - sa.amax(1, keepdim=True)).exp()[..., None]
+    return ((va * weights).sum(1) / (weights.sum(1) + 1e-6) * 2).sin()
+
+
+@pytest.mark.parametrize(
+    ("function", "says", "node"),
+    [
+        (epsilon, "exactly the sum", "truediv"),
+        (clamped_total, "exactly the sum", "truediv"),
+        (owners_differ, "exactly the sum", "truediv"),
+        (stacked_epsilon, "exactly the sum", "truediv"),
+        (rounded_weight, "rounded to torch.float16", "half"),
+    ],
+)
+def test_a_near_miss_has_its_reason(function, says, node):
+    report = compare(function, pair)
+    assert not report.rewrites
+    assert [(says in each.reason, each.node) for each in report.declined] == [(True, node)]
 
 
 def sum_in_another_base(*args):

@@ -209,6 +209,16 @@ def ragged_in_place(v, s):
     ), total.log()
 
 
+def ragged_by_gather(v, s):
+    v, s, owner = v[0], s[0], ints(0, 2, 0, 1, 2, 0, 2)[:, None]
+    spread = owner.expand_as(s)
+    top = s.new_full((3, HEADS), -math.inf).scatter_reduce(0, spread, s.detach(), "amax")
+    weight = (s - top.gather(0, spread)).exp()
+    total = torch.zeros_like(top).scatter_add(0, spread, weight)
+    shares = weight / total.take_along_dim(owner, 0)
+    return v.new_zeros(3, HEADS, WIDTH).index_add(0, owner[:, 0], v * shares[..., None]), top + total.log()
+
+
 PAIRS = [
     divide_last, divide_first_in_base_two, logaddexp, log1p, sigmoid, reciprocal, lerp_without_the_sum,
     natural_sums_through_exp2, computed_states, heads_first, width_first_and_rows_flattened,
@@ -217,6 +227,7 @@ PAIRS = [
 MANY = [
     softmax, max_exp_sum, einsum, matmul_on_the_last_axis, written_out, chain, tree, stacked_triples,
     online_triples, normalised_triples, ragged, ragged_in_place, chain_that_indexes_twice, accumulated,
+    ragged_by_gather,
 ]  # fmt: skip
 
 
