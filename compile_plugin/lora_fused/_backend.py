@@ -13,7 +13,7 @@ from ._diagnosis import Diagnosis
 from ._inspection.recording import Recording
 from ._lowering import lower
 from ._options import Options, parse_options
-from ._recompiles import MixWatch
+from ._recompiles import MixWatch, guard_on_mixes
 
 _diagnosis = Diagnosis()
 
@@ -21,7 +21,8 @@ _diagnosis = Diagnosis()
 def rewrite_and_lower(
     graph: fx.GraphModule, options: Options, finish: Callable[[], Compiled]
 ) -> tuple[Compiled, Outcome]:
-    recording = Recording(graph, options.verify)
+    guard_on_mixes()
+    recording = Recording(graph, options)
     outcome = rewrite(graph, options.disable, options.strict, with_excerpts=recording.is_wanted)
     unseen = _diagnosis.explain(graph, outcome, options)
     recording.rewritten(outcome)

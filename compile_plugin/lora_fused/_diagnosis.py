@@ -7,7 +7,6 @@ import sys
 import warnings
 import weakref
 from collections.abc import Collection, Iterator
-from typing import Any
 
 from torch import fx, nn
 
@@ -55,18 +54,24 @@ def running_model() -> nn.Module | None:
     return found
 
 
-def _causes(model: Any) -> Iterator[tuple[str, str]]:
+def why_hidden(module: nn.Module) -> tuple[str, str] | None:
+    """What keeps the adapters in or below a module from any graph, with its cure."""
+    is_checkpointed = module.training and vars(module).get("gradient_checkpointing") is True
+    if is_checkpointed and not dynamo.traces_into_checkpoints():
+        return "Dynamo does not trace into transformers' checkpointed layers.", CURE
+    if hasattr(module, "lora_A") and any(vars(module).get("use_dora", {}).values()):
+        return "PEFT's DoRA breaks the graph in every layer.", CURE
+    if hasattr(module, "lora_A") and hasattr(module, "parameter_name"):
+        reason = "`target_parameters` adds its adapters to the weights on each call, outside any graph."
+        return reason, "Use `target_modules` where you can, or merge the adapter to serve it."
+    return None
+
+
+def _causes(model: nn.Module) -> Iterator[tuple[str, str]]:
     """Each with its cure. One without would not surprise the user."""
     modules = list(model.modules())
     layers = [module for module in modules if hasattr(module, "lora_A") and hasattr(module, "merged")]
-    checkpoints = model.training and any(vars(m).get("gradient_checkpointing") is True for m in modules)
-    if checkpoints and not dynamo.traces_into_checkpoints():
-        yield "Dynamo does not trace into transformers' checkpointed layers.", CURE
-    if any(any(layer.use_dora.values()) for layer in layers):
-        yield "PEFT's DoRA breaks the graph in every layer.", CURE
-    if any(hasattr(layer, "parameter_name") for layer in layers):
-        reason = "`target_parameters` adds its adapters to the weights on each call, outside any graph."
-        yield reason, "Use `target_modules` where you can, or merge the adapter to serve it."
+    yield from dict.fromkeys(filter(None, map(why_hidden, modules)))
     if not layers:
         yield "the model has no LoRA layers.", ""
     elif all(layer.merged or layer.disable_adapters for layer in layers):

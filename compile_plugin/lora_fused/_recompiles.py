@@ -1,7 +1,8 @@
-"""Telling the user, once, that a stock PEFT model is compiled again for each mix of adapters."""
+"""A stock PEFT model must be compiled again for each mix of adapters: seeing to that, and saying it once."""
 
 import contextlib
 import contextvars
+import sys
 import warnings
 from collections.abc import Hashable, Iterator
 
@@ -24,6 +25,12 @@ def expected() -> Iterator[None]:
 
 def is_expected() -> bool:
     return _expected.get()
+
+
+def guard_on_mixes() -> None:
+    """PEFT hands a layer its mix by a hook. A graph traced without one would give all rows one adapter."""
+    if "peft" in sys.modules and not _expected.get():
+        dynamo.guard_on_later_pre_hooks(lambda module: hasattr(type(module), "adapter_layer_names"))
 
 
 class MixWatch:

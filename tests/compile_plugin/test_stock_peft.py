@@ -1,5 +1,7 @@
 """Untouched PEFT models: every adapted layer is rewritten, and eager gives the right answer."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -64,6 +66,20 @@ def test_several_active_adapters():
     model = llama((4, 8, 3))
     model.base_model.set_adapter(["a0", "a1", "a2"])
     check(model, prompt())
+
+
+@pytest.mark.parametrize("saved", [[], ["lm_head"]], ids=["adapters", "saved head"])
+@pytest.mark.parametrize("part", ["model", "layer"])
+@torch.no_grad()
+def test_a_mix_after_a_plain_call_of_a_compiled_part(part, saved):
+    plain, batch = llama((4, 8, 3), modules_to_save=saved), prompt()
+    model = copy.deepcopy(plain)
+    inner = model.get_base_model() if part == "model" else model.get_base_model().model.layers[0]
+    inner.forward = torch.compile(inner.forward, backend="lora_fused", options=QUICK)
+    with lora_fused.capture() as report:
+        for routing in ({}, {"adapter_names": MIX}, {}):
+            assert_close(model(**batch, **routing).logits, plain(**batch, **routing).logits)
+    assert report.counts["lora"] == 14
 
 
 def test_one_token_of_one_row():

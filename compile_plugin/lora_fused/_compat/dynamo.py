@@ -79,14 +79,36 @@ def source_of(placeholder: fx.Node) -> str:
 
 def traced_modules(graph: fx.Graph) -> list[torch.nn.Module]:
     """The outermost modules through which the trace in progress reached the graph's inputs."""
-    current_frame = private("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")
     sources = (source_of(node).partition("._modules[") for node in graph.find_nodes(op="placeholder"))
-    found = []
-    for root in dict.fromkeys(root for root, is_inside, _ in sources if is_inside):
-        with contextlib.suppress(Exception):  # there is no trace, or the way needs one of Dynamo's helpers
-            frame = current_frame()
-            found.append(eval(root, {"L": frame.f_locals, "G": frame.f_globals}))  # as its guards do
+    found = map(_traced_object, dict.fromkeys(root for root, is_inside, _ in sources if is_inside))
     return [module for module in found if isinstance(module, torch.nn.Module)]
+
+
+def _traced_object(expression: str) -> object:
+    current_frame = private("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")
+    with contextlib.suppress(Exception):  # there is no trace, or the way needs one of Dynamo's helpers
+        frame = current_frame()
+        return eval(expression, {"L": frame.f_locals, "G": frame.f_globals})  # as its guards do
+    return None
+
+
+def guard_on_later_pre_hooks(is_wanted: Callable[[object], bool]) -> None:
+    """Dynamo does not notice a module's first hook. For these modules, the trace in progress will."""
+    if (context := private("torch._guards:TracingContext.try_get")()) is None:
+        return
+    builder, guards = private("torch._dynamo.guards:GuardBuilder"), context.guards_context.dynamo_guards
+    for guard in [each for each in guards if each.create_fn is builder.EMPTY_NN_MODULE_HOOKS_DICT]:
+        owner, _, hooks = guard.name.rpartition(".")
+        if hooks == "_forward_pre_hooks" and is_wanted(_traced_object(owner)):
+            guards.add(guard.originating_source.make_guard(builder.SEQUENCE_LENGTH))
+
+
+def is_compiled(module: torch.nn.Module) -> bool | None:
+    """True where compiling starts, False where `torch.compiler.disable` stops it, and otherwise None."""
+    if getattr(module.forward, "_torchdynamo_disable", False):
+        return False
+    starts = module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
+    return starts or None
 
 
 def layout_now(fake: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype] | None:

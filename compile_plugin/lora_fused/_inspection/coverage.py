@@ -1,8 +1,9 @@
 """Which of a PEFT model's adapted layers the rewrites belong to."""
 
+import inspect
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,14 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from lora_fused_patterns.rewrite.rule import Declined, Rewrite
 
-_UNSEEN = "it did not run, ran outside the compiled graphs, or has a form that no rule knows"
+from .._compat import dynamo
+from .._diagnosis import why_hidden
+from .interruptions import Interruption
+
+_OUTSIDE = "it lies outside the modules that were compiled"
+_DISABLED = "it runs outside the compiled graphs, under torch.compiler.disable"
+_AT_THE_LIMIT = "it ran outside the compiled graphs, since Dynamo had reached its recompile limit"
+_NOT_RUN = "it did not run in the calls that were compiled"
 
 
 @dataclass(frozen=True)
@@ -30,18 +38,48 @@ class Coverage:
 @dataclass(eq=False)
 class _Layer:
     path: str
+    family: str
+    kind: type
     why_idle: str | None = None
+    why_hidden: str | None = None  # a known limit of Dynamo or of PEFT
+    why_eager: str | None = None
+    why_left: str | None = None  # known once a graph has read its weights
     is_covered: bool = False
 
+    def was_traced(self, disable: Collection[str]) -> None:
+        if self.family in disable:
+            self.why_left = f"the option `disable` turns the {self.family} family off"
+        else:
+            self.why_left = f"no rule knows the form of {self.kind.__module__}.{self.kind.__name__}"
 
-def _adapted_layers(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Saved copies are left out: alone, one is a plain module with nothing to fuse."""
+    def why_cut(self, interruptions: Sequence[Interruption]) -> str | None:
+        file = f"{getattr(inspect.getmodule(self.kind), '__file__', None)}:"
+        inside = (each for each in interruptions if each.source_line.startswith(file))
+        breaks = (each.reason for each in inside if not each.kind.startswith("recompile"))
+        return next((f"Dynamo breaks the graph inside it: {reason}" for reason in breaks), None)
+
+
+def _adapted_layers(module: nn.Module, path: str = "", *above: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Each with the modules from itself up. A saved copy alone has nothing to fuse, and is left out."""
+    children = dict(module.named_children())
     if hasattr(type(module), "adapter_layer_names"):
         if "modules_to_save" not in type(module).adapter_layer_names:  # type: ignore[attr-defined]
-            yield path, module
-        return
-    for name, child in module.named_children():
-        yield from _adapted_layers(child, f"{path}.{name}" if path else name)
+            yield path, (module, *above)
+        children = {name: child for name, child in children.items() if name == "base_layer"}
+    for name, child in children.items():
+        yield from _adapted_layers(child, f"{path}.{name}" if path else name, module, *above)
+
+
+def _why_eager(upwards: Sequence[nn.Module], is_compiled_in_parts: bool) -> str | None:
+    nearest = next((mark for module in upwards if (mark := dynamo.is_compiled(module)) is not None), None)
+    return _DISABLED if nearest is False else _OUTSIDE if nearest is None and is_compiled_in_parts else None
+
+
+def _why_in_no_graph(interruptions: Sequence[Interruption]) -> str:
+    """Dynamo compiles whatever a function that it gave up on calls, but for these two cases."""
+    if any(each.kind == "recompile limit" for each in interruptions):
+        return _AT_THE_LIMIT
+    return _DISABLED if any("torch.compiler.disable" in each.reason for each in interruptions) else _NOT_RUN
 
 
 def _why_idle(layer: Any) -> str | None:
@@ -62,20 +100,34 @@ class Tally:
         self._layers: list[_Layer] = []
         self._of_module: weakref.WeakKeyDictionary[nn.Module, _Layer] = weakref.WeakKeyDictionary()
         self._of_weight: Any = WeakTensorKeyDictionary()  # -> the layer, and the weight's name in it
+        self._weight_names: set[str] = set()
 
     def meet(self, models: Iterable[nn.Module]) -> list[_Layer]:
         met: dict[_Layer, None] = {}
-        for path, module in (found for model in models for found in _adapted_layers(model)):
-            if (layer := self._of_module.get(module)) is None:
-                layer = self._of_module[module] = _Layer(path)
-                self._layers.append(layer)
-                self._of_weight.update({own: (layer, name) for name, own in module.named_parameters()})
-            layer.why_idle = _why_idle(module)
-            met[layer] = None
+        for model in models:
+            is_compiled_in_parts = any(map(dynamo.is_compiled, model.modules()))
+            for path, upwards in _adapted_layers(model):
+                layer = self._of_module.get(upwards[0]) or self._add(path, upwards[0])
+                layer.why_idle = _why_idle(upwards[0])
+                layer.why_hidden = next((found[0] for found in map(why_hidden, upwards) if found), None)
+                layer.why_eager = _why_eager(upwards, is_compiled_in_parts)
+                met[layer] = None
         return list(met)
 
+    def _add(self, path: str, module: nn.Module) -> _Layer:
+        is_table = any(isinstance(each, nn.Embedding) for each in module.modules())
+        layer = self._of_module[module] = _Layer(path, "embedding" if is_table else "lora", type(module))
+        self._layers.append(layer)
+        self._of_weight.update({own: (layer, name) for name, own in module.named_parameters()})
+        self._weight_names.update(name for name, _ in module.named_parameters())
+        return layer
+
     def see(
-        self, models: Iterable[nn.Module], rewrites: Iterable[Rewrite], inputs: Sequence[str]
+        self,
+        models: Iterable[nn.Module],
+        rewrites: Iterable[Rewrite],
+        inputs: Sequence[str],
+        disable: Collection[str],
     ) -> Callable[[Sequence[Any]], None] | None:
         """Count one graph, whose inputs have these paths.
 
@@ -96,25 +148,48 @@ class Tally:
             if path.startswith(prefix)
         ]
 
+        unplaced = []
+        for position, path in enumerate(inputs):
+            if not self._weight_names.isdisjoint(_endings(path)):
+                if len(layers := finder.layers_at(path)[1]) == 1:
+                    layers[0].was_traced(disable)
+                else:
+                    unplaced.append(position)
+
         def see_call(args: Sequence[Any]) -> None:
+            for weight in (args[position] for position in unplaced):
+                if isinstance(weight, Tensor) and weight in self._of_weight:
+                    self._of_weight[weight][0].was_traced(disable)
             for position, name in witnesses:
                 if isinstance(args[position], Tensor):
                     layer, own_name = self._of_weight.get(args[position], (None, None))
                     if layer is not None and own_name == name:
                         layer.is_covered = True
 
-        return see_call if witnesses else None
+        return see_call if witnesses or unplaced else None
 
-    def coverage(self, declined: Iterable[Declined]) -> Coverage | None:
+    def coverage(
+        self, declined: Iterable[Declined], interruptions: Sequence[Interruption]
+    ) -> Coverage | None:
         if not self._layers:
             return None
         finder = _Finder(self._layers)
         reasons = {layer: d.reason for d in declined for layer in finder.layers_at(d.module_path)[1]}
-        missed = [
-            Missed(layer.path, layer.why_idle or reasons.get(layer, _UNSEEN))
-            for layer in self._layers
-            if not layer.is_covered
-        ]
+        otherwise = _why_in_no_graph(interruptions)
+        fused_kinds = {layer.kind for layer in self._layers if layer.is_covered}
+
+        def cause(layer: _Layer) -> str:
+            if known := layer.why_idle or reasons.get(layer) or layer.why_hidden:
+                return known
+            if layer.why_left:
+                return layer.why_cut(interruptions) or layer.why_left
+            return (
+                layer.why_eager
+                or (layer.kind not in fused_kinds and layer.why_cut(interruptions))
+                or otherwise
+            )
+
+        missed = [Missed(layer.path, cause(layer)) for layer in self._layers if not layer.is_covered]
         return Coverage(len(self._layers), len(self._layers) - len(missed), missed)
 
 

@@ -12,6 +12,7 @@ from lora_fused_patterns.rewrite.rule import Declined, dotted
 from .._compat import dynamo
 from .._compat.dynamo import Compiled
 from .._diagnosis import running_model
+from .._options import Options
 from . import dump
 from .graphs import Graph, snapshot
 from .report import Report, open_reports
@@ -28,9 +29,9 @@ def listening_reports() -> list[Report]:
 class Recording:
     """Made before the rewrite. If nobody asks, it copies nothing and leaves the compiled function bare."""
 
-    def __init__(self, graph: fx.GraphModule, verify: bool) -> None:
-        self._module, self._verify, self._reports = graph, verify, listening_reports()
-        self.is_wanted = bool(self._reports or verify or dynamo.is_tracing_for_tlparse())
+    def __init__(self, graph: fx.GraphModule, options: Options) -> None:
+        self._module, self._options, self._reports = graph, options, listening_reports()
+        self.is_wanted = bool(self._reports or options.verify or dynamo.is_tracing_for_tlparse())
         self._before = snapshot(graph) if self.is_wanted else None
         self._graph: Graph | None = None
 
@@ -55,13 +56,14 @@ class Recording:
             report.declined += [*outcome.declined, *(each for each in unseen if each not in report.declined)]
             report.graphs.append(graph)
             report._log.catch_up()
-            if count := report._tally.see(self._models, outcome.rewrites, list(graph._input_paths.values())):
+            inputs = list(graph._input_paths.values())
+            if count := report._tally.see(self._models, outcome.rewrites, inputs, self._options.disable):
                 watchers.append(_while_listening(report, count))
         if dynamo.is_tracing_for_tlparse():
             dump.to_torch_trace(Report(outcome.rewrites, [*outcome.declined, *unseen], [graph]))
         if dumping := dump.current():
             dumping.write()
-        if self._verify and outcome.rewrites:
+        if self._options.verify and outcome.rewrites:
             watchers.append(Verifier(graph))
         return _watched(compiled, watchers) if watchers else compiled
 

@@ -39,7 +39,7 @@ class Report:
     @property
     def coverage(self) -> Coverage | None:
         """How many of a PEFT model's adapted layers were rewritten. None if there was no such model."""
-        return self._tally.coverage(self.declined)
+        return self._tally.coverage(self.declined, self.interruptions)
 
     @property
     def interruptions(self) -> list[Interruption]:

@@ -114,6 +114,7 @@ def test_coverage_counts_the_layers_that_ran_fused(breaks, no_grad):
     assert (report.coverage.layers, report.coverage.covered) == (8, 5)
     missed = {each.module_path.partition("blocks.")[2]: each.reason for each in report.coverage.missed}
     assert missed.keys() == {"1.down", "3.up", "3.down"} and "merged" in missed["1.down"]
+    assert missed["3.up"] == "it did not run in the calls that were compiled"
     assert "5 of 8 adapted layers" in str(report) and "blocks.3: up, down" in str(report)
     if not OLDEST_TORCH:  # there, Dynamo names only PEFT's context manager around the break
         lines = {each.source_line for each in report.interruptions if "print" in each.reason}
