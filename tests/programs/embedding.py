@@ -4,11 +4,14 @@ SIZE = 13
 
 
 def look_up(p, table, tokens):
+    column = f"{tokens}.long().reshape(-1, 1)"
     return p.let(
         f"F.embedding({tokens}, {table})",
         f"F.embedding({tokens}, {table}, padding_idx=1)",
         f"{table}[{tokens}]",
         f"{table}.index_select(0, {tokens}.flatten()).view(*{tokens}.shape, -1)",
+        f"{table}.take_along_dim({column}, 0).view(*{tokens}.shape, -1)",
+        f"{table}.gather(0, {column}.expand(-1, {table}.shape[1])).view(*{tokens}.shape, -1)",
     )
 
 

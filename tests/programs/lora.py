@@ -22,6 +22,9 @@ def routed(p, x, ids, count, outputs, inputs, dtype, by_sequence):
         f"{bank}[{ids}]",
         f"{bank}.index_select(0, {ids})",
         f"F.embedding({ids}, {bank}.flatten(1)).view(-1, {outputs}, {inputs})",
+        f"{bank}.gather(0, {ids}.long()[:, None, None].expand(-1, {outputs}, {inputs}))",
+        f"{bank}.gather(0, {ids}.view(-1, 1, 1).repeat(1, {outputs}, {inputs}).long())",
+        f"torch.take_along_dim({bank}, {ids}.long().view(-1, 1, 1), 0)",
     )
     if by_sequence:
         return p.let(f"{x} @ {own}.mT", f"torch.einsum('bsi,boi->bso', {x}, {own})", f"{x}.bmm({own}.mT)")
@@ -37,7 +40,48 @@ def scaled(p, value):
     return p.let(f"{value} * 0.5", f"2.0 * {value}", f"{value} / 4") if p.pick(False, True) else value
 
 
+def several(p, x, chosen, count, outputs, inputs, equation):
+    bank = p.given("bank", count, outputs, inputs, scale=inputs**-0.5)
+    spread = f"{chosen}.long()[:, :, None, None]"
+    own = p.let(
+        f"{bank}[{chosen}]",
+        f"{bank}.index_select(0, {chosen}.flatten()).unflatten(0, {chosen}.shape)",
+        f"{bank}[None].take_along_dim({spread}, 1)",
+        f"{bank}.expand(len({x}), -1, -1, -1).gather(1, {spread}.expand(-1, -1, {outputs}, {inputs}))",
+    )
+    x_axes = equation.partition(",")[0]
+    each = x if "k" in x_axes else f"{x}[:, None]"
+    return p.let(
+        f"torch.einsum('{equation}', {x}, {own})",
+        f"({own} @ {each}[..., None]).squeeze(-1)",
+        f"({own} * {each}[:, :, None]).sum(-1)",
+    )
+
+
+def top_k(p):
+    tokens, k, count, rank = p.pick(5, 2, 1, 17), p.pick(2, 3, 1), p.pick(4, 3), p.pick(4, 3, 8)
+    x = p.given("x", tokens, 24)
+    chosen = p.given("ids", tokens, k, dtype=p.pick(torch.int64, torch.int32), high=count)
+    weights = p.given("weights", tokens, k)
+    value = several(p, x, chosen, count, rank, 24, "ti,tkoi->tko")
+    value = p.let(value, f"{value} * {weights}[..., None]")
+    value = scaled(p, several(p, value, chosen, count, 20, rank, "tki,tkoi->tko"))
+    if p.pick(True, True, False):
+        value = p.let(
+            f"{value}.sum(1)",
+            f"({value} * {weights}.unsqueeze(-1)).sum(-2)",
+            f"torch.einsum('tko,tk->to', {value}, {weights})",
+            f"({weights}[:, None] @ {value})[:, 0]",
+        )
+        value = p.let(value, f"{linear(p, x, 20, 24, p.dtype)} + {value}")
+    p.results.append(value)
+
+
 def write(p):
+    p.pick(layers, layers, top_k)(p)
+
+
+def layers(p):
     rows, width, count = p.pick(5, 1, 2, 17), p.pick(24, 33), p.pick(3, 2)
     shape = p.pick((rows,), (rows, 3), (rows, 1))
     spread = "[:, None, None]" if len(shape) == 2 else "[:, None]"

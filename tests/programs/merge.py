@@ -60,7 +60,12 @@ def ragged(p, rows, width, inner):
     owners = p.let(f"{p.given('order', 9, dtype=torch.int64, high=9, is_unique=True)} % 4")
     low = p.let(f"{s}.new_full((4, 2), -math.inf)")
     top = p.let(f"{low}.scatter_reduce(0, {owners}[:, None].expand(9, 2), {s}.detach(), 'amax')")
-    weights = p.let(f"({s} - {top}[{owners}]).exp()")
+    own_top = p.let(
+        f"{top}[{owners}]",
+        f"{top}.gather(0, {owners}[:, None].expand(9, 2))",
+        f"{top}.take_along_dim({owners}[:, None], 0)",
+    )
+    weights = p.let(f"({s} - {own_top}).exp()")
     add = p.pick("index_add", "index_add_")
     total = p.let(f"{s}.new_zeros(4, 2).{add}(0, {owners}, {weights})")
     summed = p.let(f"{v}.new_zeros(4, *{v}.shape[1:]).{add}(0, {owners}, {v} * {weights}[..., None])")
