@@ -87,3 +87,14 @@ def build(name):
             model.generate(torch.full((1, 3), 5, device=DEVICE), max_new_tokens=2)
             return model
     return None
+
+
+def linear_layers(model):
+    kinds = ("Linear", "Conv1D", "FalconLinear")
+    layers = {name: each for name, each in model.named_modules() if type(each).__name__ in kinds}
+    # PEFT refuses a state-space layer's out_proj.
+    return [
+        name
+        for name in layers
+        if layers[name] is not model.get_output_embeddings() and "out_proj" not in name
+    ]

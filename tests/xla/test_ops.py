@@ -32,6 +32,7 @@ def widened(tree):
 def states(*shape):
     v, s = randn(*shape, 2, 5), randn(*shape, 2) * 4
     v[0], s[0] = math.nan, -math.inf
+    s[0, ..., 1] = math.inf  # flash-attention's mark for no keys
     return v, s
 
 

@@ -6,6 +6,7 @@ bound on time, and it takes 1.442695 * log(2) for another number than 1.
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ Polynomial = dict[Monomial, float]
 
 UNKNOWN, EXP, LOG, SUM = "unknown", "exp", "log", "sum"
 _MOST_TERMS = 2048
+_MOST_WORK = 30_000  # terms and powers made in all; 16 states that are written out take 13,000
 
 
 class NoProof(Exception):
@@ -39,7 +41,8 @@ class Algebra:
     def __init__(self, tolerance: float) -> None:
         """Constants that differ by less than `tolerance` of their size are the same."""
         self._tolerance = tolerance
-        self._constants = [1.0, math.log(2), 1 / math.log(2)]
+        self._constants = [math.log(2), 1.0, 1 / math.log(2)]  # in order
+        self._work = 0
         self._symbols: dict[Hashable, int] = {}
         self.meanings: list[tuple[str, Any]] = []
 
@@ -52,10 +55,11 @@ class Algebra:
     def snap(self, number: float) -> float:
         if not math.isfinite(number):
             raise NoProof
-        for known in self._constants:
+        place = bisect.bisect(self._constants, abs(number))
+        for known in self._constants[max(place - 1, 0) : place + 1]:
             if math.isclose(abs(number), known, rel_tol=self._tolerance):
                 return math.copysign(known, number)
-        self._constants.append(abs(number))
+        self._constants.insert(place, abs(number))
         return number
 
     def _collect(self, terms: Iterable[tuple[Any, float]]) -> dict[Any, float]:
@@ -67,7 +71,8 @@ class Algebra:
                 del sums[key]
             else:
                 sums[key] = self.snap(sums[key] + number)
-        if len(sums) > _MOST_TERMS:
+        self._work += len(sums)
+        if len(sums) > _MOST_TERMS or self._work > _MOST_WORK:
             raise OverBudget
         return sums
 

@@ -11,20 +11,9 @@ import torch
 import lora_fused
 from peft_models import adapted
 from support import LENIENT, assert_close, randint
-from tiny_architectures import ARCHITECTURES, build
+from tiny_architectures import ARCHITECTURES, build, linear_layers
 
 SETTINGS = {"max_new_tokens": 5, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-
-
-def linear_layers(model):
-    kinds = ("Linear", "Conv1D", "FalconLinear")
-    layers = {name: each for name, each in model.named_modules() if type(each).__name__ in kinds}
-    # PEFT refuses a state-space layer's out_proj.
-    return [
-        name
-        for name in layers
-        if layers[name] is not model.get_output_embeddings() and "out_proj" not in name
-    ]
 
 
 @pytest.mark.slow

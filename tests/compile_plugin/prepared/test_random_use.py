@@ -131,7 +131,8 @@ class Twins(stateful.RuleBasedStateMachine):
         if len(self.plain.active_adapters) > 1:  # PEFT's saved modules take only one successor
             self.switch(number)
         self.both(lambda model: model.delete_adapter(name))
-        if self.plain.active_adapter == name:  # PEFT finds no successor if the first layer had no other
+        # PEFT finds no successor if the first layer had no other, and then refuses the next load.
+        if self.plain.active_adapter == name or not self.plain.base_model.active_adapters:
             self.switch(0)
 
     @rule(number=numbers)

@@ -265,6 +265,18 @@ def test_symbolic_sizes_that_einsum_divides():
     assert compare(function, lambda: (randn(3, 3, 3, 3), randn(3, 3, 3)), dynamic=True).counts["merge"] == 1
 
 
+def test_sixteen_states_written_out_fit_the_budget():
+    def function(v, s):
+        top = s.amax(0)
+        weights = [(each - top).exp() for each in s]
+        total = sum(weights[1:], weights[0])
+        parts = [own * (weight / total)[:, None] for own, weight in zip(v, weights, strict=True)]
+        return sum(parts[1:], parts[0])
+
+    report = compare(function, lambda: (randn(16, 5, 8), randn(16, 5)))
+    assert [each.detail for each in report.rewrites] == ["16 states"] and not report.declined
+
+
 def test_algebra_stops_at_its_budget():
     def function(v, s):
         for i in range(14):  # each factor doubles the number of terms

@@ -60,6 +60,29 @@ def test_a_write_that_cannot_be_read_keeps_the_facts_of_its_own_result():
     assert (write.op, write.is_tensor, write.shape, write.memory) == (None, False, (), None)
 
 
+STEPS = {
+    "views": lambda v, s, ids: (v.t().t() * 1.5, s),
+    "sums": lambda v, s, ids: (v + v.flip(0), s),
+    "decays": lambda v, s, ids: (v * s.exp()[:, None] + 1, s),
+    "choices": lambda v, s, ids: (torch.where(s[:, None] > 0, v[ids], v), s),
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_no_rule_recurses_on_a_graphs_depth(step):
+    def program(v, s, ids, a, b):
+        v = v @ a @ b
+        for _ in range(400):
+            v, s = STEPS[step](v, s, ids)
+        return v @ a @ b
+
+    module = traced(
+        program, torch.ones(3, 16), torch.ones(3), torch.arange(3), torch.ones(16, 2), torch.ones(2, 16)
+    )
+    assert len(module.graph.nodes) > 800
+    assert sum(each.family == "lora" for each in rewrite(module, strict=True).rewrites) >= 1
+
+
 def test_the_pass_leaves_no_values_to_the_collector():
     def layer(x, weight, a, b):
         return (x @ weight + x @ a @ b).relu()
