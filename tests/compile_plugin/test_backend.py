@@ -145,7 +145,7 @@ def test_generated_code_calls_kernels_without_the_dispatcher(backend, trains):
     assert set(calls) == {".directly" if backend == "triton" or DEVICE == "cuda" else ""}
 
 
-@pytest.mark.parametrize("stage", ["read_site", "emit_projection"])
+@pytest.mark.parametrize("stage", ["read_adapted_sum", "emit_projection"])
 def test_a_failing_rule_costs_one_rewrite_and_one_warning(stage, monkeypatch):
     original, failures = getattr(rule, stage), []
 

@@ -174,14 +174,20 @@ def _only_scales(step: Value) -> bool:
     return is_view(op) or (isinstance(op, Where) and None in (op.if_true, op.if_false))
 
 
+def _readers(value: Value) -> list[Value]:
+    """Its users, and those of its views, casts and scaled copies."""
+    found = list(value.users)
+    for each in itertools.islice(found, _FARTHEST):
+        found += each.users if _only_scales(each) or isinstance(each.op, Cast) else ()
+    return found
+
+
 def _has_a_base(view: GraphView, shrink: _Layer, expand: _Layer) -> bool:
+    if not any(isinstance(each.op or each.visible_write, Add) for each in _readers(expand.call)):
+        return False
     x = behind_views(shrink.x)
     x = behind_views(x.op.source) if isinstance(x.op, Dropout) else x
-    readers = [x]
-    for value in readers:
-        if value is x or is_view(value.op) or isinstance(value.op, Cast):
-            readers += value.users
-    calls = (view.values[value.position] for value in readers[1:])
+    calls = (view.values[value.position] for value in _readers(x))
     layers = (layer for call in calls for layer in _layers(view, call))
     return any((layer.inputs, layer.outputs) == (shrink.inputs, expand.outputs) for layer in layers)
 
@@ -231,7 +237,11 @@ def _about_the_pick(
         return reasons.SEVERAL_INDICES.at(picked.origin)
     if changes := [step for step in changes if not _only_scales(step)]:
         return reasons.changed_once_picked(_name(changes[-1])).at(changes[-1].origin)
-    return reasons.FURTHER_FACTOR if len(product.operands) > 2 else reasons.FURTHER_AXIS
+    if len(product.operands) > 2:
+        return reasons.FURTHER_FACTOR
+    kept = sum(product.result, ())
+    summed = tuple(size for label, size in product.sizes.items() if label not in kept)
+    return reasons.FURTHER_AXIS if _long_axes(entry) > 2 or _long_axes(summed) > 1 else None
 
 
 def _about_the_product(view: GraphView, value: Value, made: Product, changes: list[Value]) -> Reason | None:

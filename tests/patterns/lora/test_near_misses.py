@@ -109,6 +109,11 @@ def bank_for_each_head(x, w, a, b, ids):
     return torch.einsum("thd,trhd->thr", x.view(12, 4, 10), a.view(4, 3, 4, 10)[ids])
 
 
+@says("tokens are summed", "einsum")
+def summed_over_tokens(x, w, a, b, ids):
+    return torch.einsum("td,trd->r", x, a[ids])
+
+
 @says()
 def gated_mlp(x, w, a, b, ids):
     return x[:, :24] + F.linear(F.silu(F.linear(x, a[0])) * F.linear(x, a[1]), b[0])
