@@ -59,7 +59,7 @@ def why_hidden(module: nn.Module) -> tuple[str, str] | None:
     is_checkpointed = module.training and vars(module).get("gradient_checkpointing") is True
     if is_checkpointed and not dynamo.traces_into_checkpoints():
         return "Dynamo does not trace into transformers' checkpointed layers.", CURE
-    if hasattr(module, "lora_A") and any(vars(module).get("use_dora", {}).values()):
+    if hasattr(module, "lora_A") and any(map(vars(module).get("use_dora", {}).get, module.active_adapters)):  # type: ignore[arg-type]
         return "PEFT's DoRA breaks the graph in every layer.", CURE
     if hasattr(module, "lora_A") and hasattr(module, "parameter_name"):
         reason = "`target_parameters` adds its adapters to the weights on each call, outside any graph."

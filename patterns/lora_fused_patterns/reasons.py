@@ -66,11 +66,11 @@ SEVERAL_INDICES = Reason(
     "Flatten those axes of the bank, and pick with one index, as in bank.flatten(0, 1)[i * n + j].",
 )
 MIXED_BANK = Reason(
-    "each token's matrix is a weighted sum of the bank, and not picked from it",
+    "each token's matrix is a weighted sum of the bank's, and not one of them",
     "Pick each token's top k adapters, and weigh their results.",
 )
 FURTHER_FACTOR = Reason(
-    "its einsum holds a further factor that is no adapter's scale",
+    "its einsum holds a further factor, or a repeated one, that the kernel cannot apply",
     "Take that factor out of the einsum, and multiply the input or the result by it.",
 )
 FURTHER_AXIS = Reason(

@@ -82,6 +82,26 @@ def test_a_mix_after_a_plain_call_of_a_compiled_part(part, saved):
     assert report.counts["lora"] == 14
 
 
+@torch.no_grad()
+def test_a_mix_for_a_layer_that_dynamo_reaches_through_an_iterator():
+    class Two(torch.nn.Sequential):
+        def forward(self, x):
+            layers = iter(list(self))
+            x = next(layers)(x)
+            torch._dynamo.graph_break()
+            return next(layers)(x)
+
+    plain = adapted(
+        Two(torch.nn.Linear(32, 32), torch.nn.Linear(32, 32)), (4, 8, 3), target_modules=["0", "1"]
+    )
+    model, x = copy.deepcopy(plain), randn(5, 32)
+    model.get_base_model().compile(backend="lora_fused", options=QUICK)
+    with lora_fused.capture() as report:
+        for routing in ({}, {"adapter_names": MIX}):
+            assert_close(model(x, **routing), plain(x, **routing))
+    assert report.counts["lora"] >= 2
+
+
 def test_one_token_of_one_row():
     check(llama(), prompt(1, 1))
 

@@ -65,6 +65,7 @@ def top_k(p):
     weights = p.given("weights", tokens, k)
     value = several(p, x, chosen, count, rank, 24, "ti,tkoi->tko")
     value = p.let(value, f"{value} * {weights}[..., None]")
+    value = p.let(value, value, f"{value}.tanh()")  # two lone gather-matmuls
     value = scaled(p, several(p, value, chosen, count, 20, rank, "tki,tkoi->tko"))
     if p.pick(True, True, False):
         value = p.let(
@@ -77,8 +78,23 @@ def top_k(p):
     p.results.append(value)
 
 
+def all_then_chosen(p):
+    tokens, k = p.pick(5, 2, 1), p.pick(2, 1, 3)
+    x, a, b = p.given("x", tokens, 24), p.given("a", 4, 3, 24, scale=0.2), p.given("b", 4, 20, 3)
+    chosen = p.given("ids", tokens, k, dtype=torch.int64, high=4)
+    every = p.let(f"torch.einsum('ter,eor->teo', torch.einsum('td,erd->ter', {x}, {a}), {b})")
+    rows = p.let(f"torch.arange({tokens}, device=DEVICE)[:, None]")
+    own = p.let(
+        f"{every}[{rows}, {chosen}]",
+        f"{every}[{rows}, {chosen} - 4]",
+        f"{every}.take_along_dim({chosen}[..., None], 1)",
+        f"{every}.gather(1, {chosen}[..., None].expand(-1, -1, 20))",
+    )
+    p.results.append(p.let(own, f"{own}.sum(1)"))
+
+
 def write(p):
-    p.pick(layers, layers, top_k)(p)
+    p.pick(layers, layers, layers, top_k, top_k, all_then_chosen)(p)
 
 
 def layers(p):

@@ -99,7 +99,8 @@ def guard_on_later_pre_hooks(is_wanted: Callable[[object], bool]) -> None:
     builder, guards = private("torch._dynamo.guards:GuardBuilder"), context.guards_context.dynamo_guards
     for guard in [each for each in guards if each.create_fn is builder.EMPTY_NN_MODULE_HOOKS_DICT]:
         owner, _, hooks = guard.name.rpartition(".")
-        if hooks == "_forward_pre_hooks" and is_wanted(_traced_object(owner)):
+        # A module that only Dynamo can reach may be a wanted one.
+        if hooks == "_forward_pre_hooks" and ((found := _traced_object(owner)) is None or is_wanted(found)):
             guards.add(guard.originating_source.make_guard(builder.SEQUENCE_LENGTH))
 
 

@@ -18,7 +18,9 @@ from .interruptions import Interruption
 
 _OUTSIDE = "it lies outside the modules that were compiled"
 _DISABLED = "it runs outside the compiled graphs, under torch.compiler.disable"
-_AT_THE_LIMIT = "it ran outside the compiled graphs, since Dynamo had reached its recompile limit"
+_AT_THE_LIMIT = "it is in no graph, and Dynamo had reached its recompile limit"
+_PARTLY_DISABLED = "it is in no graph, and torch.compiler.disable keeps part of the call out of them"
+_UNUSED = "the calls that were compiled used none of its adapters"
 _NOT_RUN = "it did not run in the calls that were compiled"
 
 
@@ -46,9 +48,11 @@ class _Layer:
     why_left: str | None = None  # known once a graph has read its weights
     is_covered: bool = False
 
-    def was_traced(self, disable: Collection[str]) -> None:
+    def was_traced(self, weight_name: str, disable: Collection[str]) -> None:
         if self.family in disable:
             self.why_left = f"the option `disable` turns the {self.family} family off"
+        elif "base_layer" in weight_name.split("."):
+            self.why_left = self.why_left or _UNUSED
         else:
             self.why_left = f"no rule knows the form of {self.kind.__module__}.{self.kind.__name__}"
 
@@ -79,7 +83,8 @@ def _why_in_no_graph(interruptions: Sequence[Interruption]) -> str:
     """Dynamo compiles whatever a function that it gave up on calls, but for these two cases."""
     if any(each.kind == "recompile limit" for each in interruptions):
         return _AT_THE_LIMIT
-    return _DISABLED if any("torch.compiler.disable" in each.reason for each in interruptions) else _NOT_RUN
+    is_disabled = any("torch.compiler.disable" in each.reason for each in interruptions)
+    return _PARTLY_DISABLED if is_disabled else _NOT_RUN
 
 
 def _why_idle(layer: Any) -> str | None:
@@ -151,15 +156,17 @@ class Tally:
         unplaced = []
         for position, path in enumerate(inputs):
             if not self._weight_names.isdisjoint(_endings(path)):
-                if len(layers := finder.layers_at(path)[1]) == 1:
-                    layers[0].was_traced(disable)
+                own_path, layers = finder.layers_at(path)
+                if len(layers) == 1:
+                    layers[0].was_traced(path.removeprefix(own_path), disable)
                 else:
                     unplaced.append(position)
 
         def see_call(args: Sequence[Any]) -> None:
             for weight in (args[position] for position in unplaced):
                 if isinstance(weight, Tensor) and weight in self._of_weight:
-                    self._of_weight[weight][0].was_traced(disable)
+                    owner, name = self._of_weight[weight]
+                    owner.was_traced(name, disable)
             for position, name in witnesses:
                 if isinstance(args[position], Tensor):
                     layer, own_name = self._of_weight.get(args[position], (None, None))

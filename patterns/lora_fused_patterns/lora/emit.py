@@ -116,6 +116,8 @@ def emit_gather_matmul(site: AdaptedSum, builder: Builder) -> list[Emitted]:
         term.dtype,
         frame.dtype,
     )
+    if weights := operands.gate(term, frame.tokens):  # of each token's choices, which are yet to be summed
+        out = builder.call(operator.mul, out, builder.cast(weights, frame.dtype))
     dtypes = term.dtype, example(bank).dtype, frame.dtype
     implementation = implementation_on(operands.device, GROUPED, *dtypes)
     return [Emitted(operands.result(out), "gather_matmul", implementation, "a lone shrink or expand")]

@@ -201,28 +201,29 @@ def _about_its_matrices(view: GraphView, operand: Value, product: Product) -> Re
         if isinstance(op, Gather | Lookup):
             if reason := _about_the_pick(view, value, op, changes, product):
                 return reason
-        elif made and _mixes_a_bank(view, made, product, operand):
+        elif made and _mixes_a_bank(view, made, product):
             return reasons.MIXED_BANK.at(value.origin)
         elif made and all(_is_weight(view, each) for each, _ in made.operands):
             if reason := _about_the_product(view, value, made, changes):
                 return reason
         elif not made and not view.is_input(value):
-            ways += [(each, [*changes, value]) for each in value.inputs if each.shape == value.shape]
+            ways += [
+                (each, [*changes, value])
+                for each in value.inputs
+                if _long_axes(each.shape) >= _long_axes(value.shape)
+            ]
     return None
 
 
-def _mixes_a_bank(view: GraphView, made: Product, product: Product, operand: Value) -> bool:
-    """Whether it sums a bank's matrices into one for each token, which `product` then applies."""
+def _mixes_a_bank(view: GraphView, made: Product, product: Product) -> bool:
+    """Whether it sums a bank's matrices into one for each token, and `product` has tokens on both sides."""
     kept = sum(made.result, ())
     banks = (
         axes for value, axes in made.operands if _long_axes(value.shape) == 3 and _is_weight(view, value)
     )
-    is_mix = any(
-        axes[0] and [all(label in kept for label in axis) for axis in axes] == [False, True, True]
-        for axes in banks
-    )
-    others = (value for value, _ in product.operands if value is not operand)
-    return is_mix and all(_long_axes(value.shape) == 2 for value in others) and _long_axes(operand.shape) == 3
+    is_mix = any([label in kept for label in sum(axes, ())] == [False, True, True] for axes in banks)
+    shared = set(sum(product.result, ())).intersection(*(sum(axes, ()) for _, axes in product.operands))
+    return is_mix and len(kept) > 2 and bool(shared)
 
 
 def _about_the_pick(
@@ -236,7 +237,10 @@ def _about_the_pick(
     if len(indices) > 1:
         return reasons.SEVERAL_INDICES.at(picked.origin)
     if changes := [step for step in changes if not _only_scales(step)]:
-        return reasons.changed_once_picked(_name(changes[-1])).at(changes[-1].origin)
+        step = changes[-1]
+        return (reasons.MIXED_BANK if step.contracts else reasons.changed_once_picked(_name(step))).at(
+            step.origin
+        )
     if len(product.operands) > 2:
         return reasons.FURTHER_FACTOR
     kept = sum(product.result, ())

@@ -170,7 +170,7 @@ class SumReader:
         if not factor.value.contracts or factor.shared:
             return None
         term = read_term(self.frame, factor, self.matrices, scale)
-        if self.matrices == 1 and term and (term.gates or not self._uses_a_bank(term)):
+        if self.matrices == 1 and term and ((term.gates and not term.choices) or not self._uses_a_bank(term)):
             return None
         return term
 
@@ -180,7 +180,7 @@ class SumReader:
             return False
         index, bank = term.selector.index, term.matrices[0].value
         is_weight = not bank.origin.op.startswith("call") and not isinstance(index.value.op, Integers)
-        return is_weight or bool(self.net.carried(index))
+        return bool((is_weight and self.frame.features) or self.net.carried(index))
 
     def _terms(self, factor: Factor, nested: bool) -> list[Term] | None:
         """One adapter, or a sum of nothing but adapters."""
@@ -372,7 +372,7 @@ class SumReader:
         ranks = labels.set_of(term.rank)
         for gate in term.gates:
             carried = self.net.carried(gate)
-            if gate.value.dtype.is_floating_point and carried & ranks and carried - ranks:
+            if gate.value.dtype.is_floating_point and ranks and carried > ranks:
                 return False  # a gated MLP
         if not isinstance(rank, int):
             return True

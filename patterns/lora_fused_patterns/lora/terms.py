@@ -11,7 +11,7 @@ import torch
 from lora_fused_kernels.library import FLOAT_DTYPES
 from lora_fused_kernels.lora.table import Format
 
-from ..view.canonical import Add, Dropout, Gather, Value, Where
+from ..view.canonical import Add, Dropout, Gather, OneHot, Value, Where
 from ..view.factors import Axis, Factor, Labels, Mask, Network, Selector
 
 # Real spellings open in about ten steps; the bound keeps the pass linear in the graph's size.
@@ -215,6 +215,8 @@ class _Reader:
         depth = self._beyond(matrices[0], rank if len(matrices) == 2 else frame.features)
         tokens = self._tokens()
         choices, x = tuple(sorted(tokens - self._set(frame.tokens))), self._input(depth, len(matrices))
+        if any(isinstance(f.value.op, OneHot) and f.value.node is None for f in (*net.factors, *matrices)):
+            return None  # a gather that picks no matrix
         if x is None or self._set(depth) & self._set(frame.features) or (choices and not depth):
             return None
         gates = [factor for factor in net.factors if factor is not x]
@@ -242,7 +244,7 @@ class _Reader:
         if isinstance(op, Dropout) and len(matrices) == 2 and not x.shared and is_whole and net.is_open_to(x):
             net.opened.append(x)
             dropout, x = op.rate, net.strip(x.input(op.source, x.axes), dtypes)
-        if net.selectors and len(gates) == 1 and not column_masks:
+        if net.selectors and len(matrices) == 2 and len(gates) == 1 and not column_masks:
             gates = [self._by_slot(gates[0], slots[0], (*frame.tokens, *choices)) or gates[0]]
         return Term(
             x=x,

@@ -65,6 +65,13 @@ def test_the_family_is_off():
     assert_causes(causes(compiled(three_layers(), disable=["lora"])), "012", "turns the lora family off")
 
 
+def test_a_mix_that_uses_no_adapter():
+    model = compiled(three_layers())
+    assert_causes(
+        causes(lambda x: model(x, adapter_names=["__base__"] * 5)), "012", "used none of its adapters"
+    )
+
+
 def test_dora():
     model = three_layers()
     model.add_adapter("dora", peft.LoraConfig(r=4, target_modules=["1"], use_dora=True))

@@ -94,6 +94,27 @@ def soft_mixture(x, w, a, b, ids):
     return torch.einsum("te,erd->trd", x[:, :4].softmax(-1), a) @ x[:, :, None]
 
 
+@says("weighted sum of the bank", "einsum")
+def soft_mixture_by_sequence(x, w, a, b, ids):
+    return x.view(4, 3, 40) @ torch.einsum("be,erd->brd", x[:4, :4].softmax(-1), a).mT
+
+
+@says("weighted sum of the bank", "own")
+def summed_matrices_escape(x, w, a, b, ids):
+    own = (a[torch.stack([ids, 3 - ids], 1)] * x[:, :2, None, None]).sum(1)
+    return own @ x[:, :, None], own
+
+
+@says()
+def one_position_of_one_row(x, w, a, b, ids):
+    return F.linear(x[None], w).gather(1, ids[:1, None, None].expand(-1, 1, 24))
+
+
+@says()
+def last_position_of_each_row(x, w, a, b, ids):
+    return F.linear(x.view(3, 4, 40), w)[torch.arange(3, device=x.device), ids[:3]]
+
+
 @says("further factor", "einsum")
 def gate_on_the_outputs(x, w, a, b, ids):
     return torch.einsum("td,rd,or,to->to", x, a[0], b[0], x[:, :24].sin())

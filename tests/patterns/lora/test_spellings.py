@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from support import compare, fused_calls, matmuls_left, randint, randn
+from support import called, compare, fused_calls, matmuls_left, randint, randn
 
 SPELLINGS = {}
 
@@ -310,6 +310,29 @@ def all_adapters_then_gathered(x, w, a, b, ids):
     return F.linear(x, w) + deltas.gather(1, ids[:, None, None].expand(-1, 1, len(w))).squeeze(1)
 
 
+@spelling(lowest=-4)
+def all_adapters_then_indexed(x, w, a, b, ids):
+    deltas = torch.einsum("ter,eor->teo", torch.einsum("td,erd->ter", x, a), b)
+    return F.linear(x, w) + deltas[torch.arange(len(x), device=x.device), ids]
+
+
+@spelling(left=1)
+def top_k_of_all_adapters(x, w, a, b, ids):
+    deltas = torch.einsum("ter,eor->teo", torch.einsum("td,erd->ter", x, a), b)
+    return deltas[torch.arange(len(x), device=x.device)[:, None], top_three(x, ids, len(a))[0]].sum(1)
+
+
+@spelling(left=1)
+def top_k_expand_of_a_shared_shrink(x, w, a, b, ids):
+    chosen, weights = top_three(x, ids, len(a))
+    return torch.einsum("tr,tkor,tk->to", x[:, : b.shape[2]], b[chosen], weights.flip(0))
+
+
+@spelling()
+def every_adapter_weighed(x, w, a, b, ids):
+    return torch.einsum("ter,eor->to", torch.einsum("td,erd->ter", x, a) * x[:, : len(a), None], b)
+
+
 def check(name, grad=False, settings=None, **sizes):
     function, places, calls, left, lowest = SPELLINGS[name]
     report = compare(function, lambda: draw(lowest=lowest, **sizes), grad, **settings or {})
@@ -390,6 +413,15 @@ def test_constant_rows(grad):
 
     report = compare(layer, draw, grad)
     assert (fused_calls(report), matmuls_left(report)) == (1, 0)
+
+
+@pytest.mark.parametrize("grad", [False, True], ids=["forward", "backward"])
+def test_top_k_matrices_summed_first(grad):
+    def shrink(x, w, a, b, ids):
+        return (a[top_three(x, ids, len(a))[0]] * x[:, :3, None, None]).sum(1) @ x[:, :, None]
+
+    report = compare(shrink, draw, grad)
+    assert fused_calls(report) == 1 and "matmul" not in called(report, "after")
 
 
 def test_more_separate_adapters_than_one_launch_takes():

@@ -16,6 +16,7 @@ from ..canonical import (
     Concat,
     Gather,
     Integers,
+    Iota,
     Lookup,
     MaskedWrite,
     OneHot,
@@ -24,9 +25,11 @@ from ..canonical import (
     Scatter,
     Select,
     Value,
+    is_view,
+    views_and_casts,
 )
 from ..effects import name_of
-from .basics import permute, where
+from .basics import einsum, permute, trailing, where
 from .registry import Call, all_ints, is_number, is_tensor, reads
 
 _LONGEST_SLICE = 8192  # a slice that is written to becomes a list of its rows
@@ -88,12 +91,28 @@ def _getitem(call: Call, table: Any, index: Any) -> Op | None:
 def _on_several_axes(call: Call, table: Value, gathered: dict[int, Value]) -> Op | None:
     """The indices' shape comes first in the result, unless they are neighbours behind a whole axis."""
     axes = list(gathered)
+    if axes == [0, 1] and (own := _among_own_results(call, table, *gathered.values())):
+        return own
     if axes != list(range(len(axes))):
         order = [*axes, *(axis for axis in range(len(table.shape)) if axis not in gathered)]
         if axes[-1] - axes[0] < len(axes) or (moved := permute(call, table, order)) is None:
             return None
         table = call.step(moved, [table.shape[axis] for axis in order])
     return Lookup(table, tuple(gathered.values()), WRAP)
+
+
+def _among_own_results(call: Call, table: Value, rows: Value, index: Value) -> Op | None:
+    """`results[arange(tokens), ids]`. As a product, only the chosen entries need computing."""
+    *views, source = views_and_casts(rows)
+    counts_up = source.op == Iota() and source.shape == table.shape[:1] and all(is_view(v.op) for v in views)
+    is_column = rows.shape == (table.shape[0], *[1] * (len(index.shape) - 1))
+    if not (
+        table.contracts and table.shape[2:] and counts_up and is_column and index.shape[:1] == rows.shape[:1]
+    ):
+        return None
+    hot = call.step(OneHot(index, WRAP), (*index.shape, table.shape[1]))
+    chosen, rest = list(range(len(index.shape))), trailing(len(table.shape) - 2)
+    return einsum([(table, [0, "entry", *rest]), (hot, [*chosen, "entry"])], [*chosen, *rest], contracts=True)
 
 
 @reads("select")
