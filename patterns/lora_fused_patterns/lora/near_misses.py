@@ -215,12 +215,16 @@ def _about_its_matrices(view: GraphView, operand: Value, product: Product) -> Re
     return None
 
 
+def _is_bank(view: GraphView, value: Value) -> bool:
+    """A projection into heads has three axes too, but its first is the longest."""
+    count, *matrix = value.shape or [0]
+    return len(matrix) == 2 and any(_is_narrow(count, size) for size in matrix) and _is_weight(view, value)
+
+
 def _mixes_a_bank(view: GraphView, made: Product, product: Product) -> bool:
     """Whether it sums a bank's matrices into one for each token, and `product` has tokens on both sides."""
     kept = sum(made.result, ())
-    banks = (
-        axes for value, axes in made.operands if _long_axes(value.shape) == 3 and _is_weight(view, value)
-    )
+    banks = (axes for value, axes in made.operands if _is_bank(view, value))
     is_mix = any([label in kept for label in sum(axes, ())] == [False, True, True] for axes in banks)
     shared = set(sum(product.result, ())).intersection(*(sum(axes, ()) for _, axes in product.operands))
     return is_mix and len(kept) > 2 and bool(shared)
