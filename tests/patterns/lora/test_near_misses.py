@@ -111,6 +111,11 @@ def one_position_of_one_row(x, w, a, b, ids):
 
 
 @says()
+def some_positions_of_one_row(x, w, a, b, ids):
+    return F.linear(x[None], w).take_along_dim(ids[None, :3, None], 1)
+
+
+@says()
 def last_position_of_each_row(x, w, a, b, ids):
     return F.linear(x.view(3, 4, 40), w)[torch.arange(3, device=x.device), ids[:3]]
 

@@ -64,7 +64,7 @@ def _picked(call: Call, whole: Value, dim: Any, index: Value, negative: str) -> 
     if any(index.shape[axis] != shape[axis] for axis in indexed) or (batch and not rows):
         return None
     count = table.shape[dim]
-    is_by_token = batch or (rows and all(size == 1 for size in index.shape))
+    is_by_token = batch or (rows and set(shape[:dim]) == {1})  # or there is just one token
     if is_by_token and table.contracts:  # as a product, only the chosen entries need computing
         hot = call.step(OneHot(index, negative), (*index.shape, count))
         labels = ["entry" if axis == dim else axis for axis in range(len(shape))]
