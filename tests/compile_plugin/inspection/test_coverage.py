@@ -92,6 +92,8 @@ def test_dora():
     ids=["whole", "cut"],
 )
 def test_another_kind_of_adapter(config, text):
+    if "Dynamo" in text and torch.__version__ < "2.11":
+        pytest.skip("this torch keeps no record of that break")
     assert_causes(causes(compiled(peft.get_peft_model(chain(32, 32), config).to(DEVICE))), "0", text)
 
 
