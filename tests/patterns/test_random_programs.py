@@ -57,6 +57,8 @@ def assert_same(got, want, tolerance):
 
 
 def check(family, program, trains, lowers, dynamic):
+    if program.dtype != torch.float32 and any(kink in program.source for kink in (".abs()", "max=0.7")):
+        trains = False  # eager's own rounding may land on the other side of the kink
     try:
         wanted = [observe(program.function(), program, seed, trains) for seed in (0, 1)]
     except (RuntimeError, IndexError, TypeError):
