@@ -22,8 +22,8 @@ def routed(p, x, ids, count, outputs, inputs, dtype, by_sequence):
         f"{bank}[{ids}]",
         f"{bank}.index_select(0, {ids})",
         f"F.embedding({ids}, {bank}.flatten(1)).view(-1, {outputs}, {inputs})",
-        f"{bank}.gather(0, {ids}.long()[:, None, None].expand(-1, {outputs}, {inputs}))",
-        f"{bank}.gather(0, {ids}.view(-1, 1, 1).repeat(1, {outputs}, {inputs}).long())",
+        f"{bank}.gather(0, {ids}.long()[:, None, None].expand(-1, *{bank}.shape[1:]))",
+        f"{bank}.gather(0, {ids}.view(-1, 1, 1).repeat(1, *{bank}.shape[1:]).long())",
         f"torch.take_along_dim({bank}, {ids}.long().view(-1, 1, 1), 0)",
     )
     if by_sequence:
@@ -47,7 +47,7 @@ def several(p, x, chosen, count, outputs, inputs, equation):
         f"{bank}[{chosen}]",
         f"{bank}.index_select(0, {chosen}.flatten()).unflatten(0, {chosen}.shape)",
         f"{bank}[None].take_along_dim({spread}, 1)",
-        f"{bank}.expand(len({x}), -1, -1, -1).gather(1, {spread}.expand(-1, -1, {outputs}, {inputs}))",
+        f"{bank}.expand(len({x}), -1, -1, -1).gather(1, {spread}.expand(-1, -1, *{bank}.shape[1:]))",
     )
     x_axes = equation.partition(",")[0]
     each = x if "k" in x_axes else f"{x}[:, None]"
@@ -88,7 +88,7 @@ def all_then_chosen(p):
         f"{every}[{rows}, {chosen}]",
         f"{every}[{rows}, {chosen} - 4]",
         f"{every}.take_along_dim({chosen}[..., None], 1)",
-        f"{every}.gather(1, {chosen}[..., None].expand(-1, -1, 20))",
+        f"{every}.gather(1, {chosen}[..., None].expand(-1, -1, {b}.shape[1]))",
     )
     p.results.append(p.let(own, f"{own}.sum(1)"))
 

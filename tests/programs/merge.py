@@ -62,7 +62,7 @@ def ragged(p, rows, width, inner):
     top = p.let(f"{low}.scatter_reduce(0, {owners}[:, None].expand(9, 2), {s}.detach(), 'amax')")
     own_top = p.let(
         f"{top}[{owners}]",
-        f"{top}.gather(0, {owners}[:, None].expand(9, 2))",
+        f"{top}.gather(0, {owners}[:, None].expand_as({s}))",
         f"{top}.take_along_dim({owners}[:, None], 0)",
     )
     weights = p.let(f"({s} - {own_top}).exp()")
