@@ -146,7 +146,7 @@ def ranks():
 @pytest.mark.slow
 def test_two_ranks(ranks):
     for check in CHECKS:
-        assert ranks.stdout.count(f"{check.__name__} passed") == 2, ranks.stderr[-6000:]
+        assert ranks.stdout.count(f"[{check.__name__}] passed") == 2, ranks.stderr[-6000:]
 
 
 if __name__ == "__main__":
@@ -155,5 +155,5 @@ if __name__ == "__main__":
         if check.__name__ in sys.argv[1:] or not sys.argv[1:]:
             torch.manual_seed(0)
             check()
-            print(check.__name__ + " passed", flush=True)
+            print(f"[{check.__name__}] passed", flush=True)
     dist.destroy_process_group()
