@@ -19,6 +19,8 @@ SPELLINGS = {
     **{f"merge-{own.__name__}": (own, merge.inputs) for own in merge.MANY},
 }
 del SPELLINGS["lora-in_both_branches_of_cond"]  # torch.cond reads its predicate on the host, a fallback
+# These mix made tensors with inputs in ways that Dynamo itself refuses unless both are on "xla:0".
+NUMBERED = ["merge-ragged_in_place", "embedding-placeholders_written"]
 SAMPLE = [
     "lora-siblings", "lora-masked_loop", "lora-lone_expand", "embedding-placeholders", "embedding-tied_head",
     "merge-chain", "merge-ragged",
@@ -36,7 +38,7 @@ def test_spelling(name, monkeypatch):
             inputs = draw()
             with no_fallback(), monkeypatch.context() as patch:
                 for module in (support, embedding, lora, merge):  # some spellings make their own indices
-                    patch.setattr(module, "DEVICE", "xla", raising=False)
+                    patch.setattr(module, "DEVICE", "xla:0" if name in NUMBERED else "xla", raising=False)
                 got = to_cpu(outcome(fast, to_xla(inputs), grad=True)[0])
             assert_close(got, outcome(function, inputs, grad=True)[0], 2e-3 if "dtypes" in name else 1e-4)
     assert report.counts[name.split("-")[0]]

@@ -18,6 +18,7 @@ from .fakes import FakeCalls
 from .graphs import is_our_op
 
 _PROVENANCE = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+_UNNUMBERED_XLA = torch.device("xla")
 
 
 class Builder:
@@ -44,6 +45,8 @@ class Builder:
         """A string names a method of the first argument."""
         if self._fleeting and is_our_op(target):
             args, kwargs = fx.node.map_arg((args, kwargs), self._lasting)
+        if target != "to":
+            args, kwargs = fx.node.map_arg((args, kwargs), self._on_numbered_device)
         result = self._fakes.run(target, *fx.node.map_arg((args, kwargs), example))
         graph = self._anchor.graph
         with graph.inserting_before(self._anchor):
@@ -58,6 +61,13 @@ class Builder:
 
     def _lasting(self, node: fx.Node) -> fx.Node:
         return self.call("clone", node) if storage_id(example(node)) in self._fleeting else node
+
+    def _on_numbered_device(self, node: fx.Node) -> fx.Node:
+        """Fake tensors take "xla" and "xla:0" for two devices, and refuse to mix them."""
+        value = example(node)
+        if isinstance(value, torch.Tensor) and value.device == _UNNUMBERED_XLA:
+            return self.call("to", node, torch.device("xla", 0))
+        return node
 
     def call_for_two(self, target: Callable[..., Any], *args: Any) -> tuple[fx.Node, fx.Node]:
         both = self.call(target, *args)
