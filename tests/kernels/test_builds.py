@@ -1,22 +1,13 @@
 """Every kernel compiles, in every dtype, for cards that are not here, and fits their shared memory."""
 
 import json
-import os
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
-# Backend, architecture, warp size, shared memory for one block in KiB.
-TARGETS = {
-    "sm_80": ("cuda", 80, 32, 163),
-    "sm_89": ("cuda", 89, 32, 99),
-    "sm_90": ("cuda", 90, 32, 227),
-    "sm_100": ("cuda", 100, 32, 227),
-    "gfx942": ("hip", "gfx942", 64, 64),
-}
+from absent_cards import builds_of, pretend
+
 KERNELS = (
     "route", "group_rows", "gather_matmul", "bank_gradient", "shrink", "delta", "base_gemm",
     "lookup", "sum_runs", "sum_parts", "routed_linear", "merge", "merge_backward", "count_owners",
@@ -25,12 +16,11 @@ KERNELS = (
 )  # fmt: skip
 
 
-def launch_embeddings_and_merges(card):
+def launch_embeddings_and_merges():
     from lora_fused_kernels.embedding.gpu import gradient, heads, lookup
     from lora_fused_kernels.merge.gpu import launches
     from lora_fused_kernels.merge.problem import Merge
 
-    heads.hardware = lookup.hardware = lambda device: card
     table, tokens = torch.empty(64, 4096, dtype=torch.bfloat16), torch.zeros(300, dtype=torch.int32)
     bank, x = torch.empty(4096, 2, 64).permute(1, 2, 0), table[:1].expand(300, -1).contiguous()
     lookup.lookup([table, table], [64, 64], 64, tokens.long(), None, tokens[:64], table.dtype)
@@ -48,12 +38,10 @@ def launch_embeddings_and_merges(card):
     launches.merge_backward(ragged, v[0], s[0])
 
 
-def launch_training(card):
+def launch_training():
     from lora_fused_kernels.lora import training
-    from lora_fused_kernels.lora.gpu import training as launches
     from lora_problems import projection
 
-    launches.hardware = lambda device: card
     sizes = {"tokens": 512, "row_length": 256, "depth": 1024, "widths": (1024, 256), "ranks": (16, 16)}
     p = projection(start="addend", extras=True, dtype=torch.bfloat16, device="cpu", **sizes)
     p = p._replace(x=p.x.requires_grad_(), b=[b.requires_grad_() for b in p.b], dropouts=[0.1, 0.1])
@@ -61,36 +49,12 @@ def launch_training(card):
 
 
 def build_everything(name):
-    """Runs in a process of its own, where the kernels are not the interpreter's."""
-    from unittest import mock
-
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from lora_fused_kernels.gpu import hardware, routing
+    from lora_fused_kernels.gpu import routing
     from lora_fused_kernels.lora.gpu import gather_matmul
     from lora_fused_kernels.lora.gpu import projection as launches
     from lora_problems import by_address, projection
 
-    backend, architecture, warp, shared = TARGETS[name]
-    driver = mock.Mock()
-    driver.get_current_target.return_value = GPUTarget(backend, architecture, warp)
-    triton.runtime.driver.set_active(driver)
-    nvidia = backend == "cuda"
-    card = hardware.Hardware(132, shared * 1024, nvidia, nvidia and architecture >= 90, nvidia)
-    gather_matmul.hardware = launches.hardware = lambda device: card
-    built = []
-
-    def build(kernel, grid):
-        def compile_only(*args, **options):
-            compiled = kernel.warmup(*args, grid=grid, **options)
-            built.append(
-                (compiled.name, compiled.metadata.shared, "cubin" in compiled.asm or "hsaco" in compiled.asm)
-            )
-
-        return compile_only
-
-    triton.runtime.JITFunction.__getitem__ = build
+    built = pretend(name)
     slots = torch.zeros(4, dtype=torch.int32)
     routing.route(slots.long(), slots > 0, 3, -3, wrap=True, what="token")
     routing.group_rows(slots)
@@ -115,22 +79,17 @@ def build_everything(name):
             gather_matmul.gather_matmul(p.x, p.a[0], p.slots, p.order, low, low, 1.0, 0, dtype)
             gather_matmul.bank_gradient(low, p.x, p.slots, 2, f32)
     launches.project(projection(tokens=64, form="dense", ranks=(256,), **sizes))
-    launch_embeddings_and_merges(card)
-    launch_training(card)
+    launch_embeddings_and_merges()
+    launch_training()
     print(json.dumps(built))
 
 
-@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("name", ["sm_80", "sm_89", "sm_90", "sm_100", "gfx942"])
 @pytest.mark.slow
 def test_every_kernel_builds(name):
-    pytest.importorskip("triton")
-    search_path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": search_path}
-    result = subprocess.run([sys.executable, __file__, name], env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
-    built = json.loads(result.stdout.splitlines()[-1])
-    assert {kernel for kernel, _, _ in built} == {f"lora_fused_{kernel}" for kernel in KERNELS}
-    assert all(has_binary and shared <= TARGETS[name][3] * 1024 for _, shared, has_binary in built), built
+    builds = builds_of(__file__, name)
+    assert {build.kernel for build in builds} == {f"lora_fused_{kernel}" for kernel in KERNELS}
+    assert all(build.has_binary and build.fits(name) for build in builds), builds
 
 
 if __name__ == "__main__":

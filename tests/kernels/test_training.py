@@ -151,3 +151,22 @@ def test_model_sized_launches_repeat_bit_for_bit(form, ranks):
     p = projection(form=form, ranks=ranks, **settings)._replace(dropouts=[0.05] * 3)
     outcomes = [(torch.manual_seed(0), outcome(training.project, p))[1] for _ in range(5)]
     assert all(all(map(torch.equal, outcomes[0], other)) for other in outcomes[1:])
+
+
+def test_kernels_that_do_not_load_are_planned_again(monkeypatch):
+    from triton.runtime.errors import OutOfResources
+
+    from lora_fused_kernels.gpu import launching
+
+    refused, launch = set(), launching.launch
+
+    def launch_only_narrow_tiles(kernel, *args, **options):
+        if "DTYPE" in options and options["BLOCK_N"] > 16:
+            refused.add(kernel)
+            raise OutOfResources(640, 512, "tensor memory")
+        return launch(kernel, *args, **options)
+
+    monkeypatch.setattr(launching, "launch", launch_only_narrow_tiles)
+    monkeypatch.setattr(launching, "_remembered", {})
+    check(dtype=F16, adapter_dtype=F32, extras=True)
+    assert len(refused) >= 3

@@ -5,8 +5,13 @@ from typing import Any, TypeVar
 
 import torch
 import triton
+from triton.runtime.errors import OutOfResources
+
+from .hardware import Hardware
 
 T = TypeVar("T")
+R = TypeVar("R")
+_LEAST_SHARED_MEMORY = 4096
 _MOST_REMEMBERED = 4096  # each token count is a kind of its own
 _remembered: dict[Hashable, Any] = {}
 
@@ -70,3 +75,30 @@ def remembered(kind: Hashable, make: Callable[[], T]) -> T:
             _remembered.clear()
         made = _remembered[kind] = make()
     return made
+
+
+def within_limits(card: Hardware, attempt: Callable[[Hardware], R]) -> R:
+    """Plan and launch for this card, and for ever smaller ones for as long as a kernel does not load.
+
+    `fit` only estimates: the shared and tensor memory that a build takes are the compiler's choice.
+    """
+    while True:
+        try:
+            return attempt(card)
+        except OutOfResources:
+            if card.shared_memory <= _LEAST_SHARED_MEMORY:
+                raise
+            card = card._replace(shared_memory=card.shared_memory // 2)
+
+
+def run_planned(kind: Hashable, card: Hardware, plan: Callable[[Hardware], T], run: Callable[[T], R]) -> R:
+    """With the first plan that loaded for this kind of call. `run` may be cut short and begun again."""
+    if (known := _remembered.get(kind)) is not None:
+        return run(known)
+
+    def attempt(card: Hardware) -> R:
+        result = run(made := plan(card))
+        remembered(kind, lambda: made)
+        return result
+
+    return within_limits(card, attempt)

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...gpu.hardware import TRITON_DTYPES, Tiles, block_for, ceil_div, dot_precision, fit, hardware
-from ...gpu.launching import launch
+from ...gpu.hardware import TRITON_DTYPES, Hardware, Tiles, block_for, ceil_div, dot_precision, fit, hardware
+from ...gpu.launching import launch, within_limits
 from ...gpu.tiles import pick, product_tile, route_tile
 
 # So many tiles of tokens pass over the weight together, and share its reads in the L2 cache.
@@ -65,22 +65,26 @@ def routed_linear(
     order: Tensor | None,
     out: Tensor,
 ) -> None:
-    (tokens, depth), width, card = x.shape, out.shape[1], hardware(x.device)
+    (tokens, depth), width = x.shape, out.shape[1]
     itemsize = max(x.itemsize, weights[0].itemsize)
-    tiles = Tiles(min(block_for(tokens), 64), 64, 128, 4, 4)
+    best = Tiles(min(block_for(tokens), 64), 64, 128, 4, 4)
     if tokens > 256 and itemsize == 2:
-        tiles = Tiles(128, 256, 64, 8, 3)
-    tiles = tiles._replace(width=min(tiles.width, block_for(width)), depth=min(tiles.depth, block_for(depth)))
-    tiles = fit(tiles, (tiles.tokens + tiles.width) * itemsize, card.shared_memory)
-    token_tiles = ceil_div(tokens, tiles.tokens)
-    together = min(token_tiles, _TILES_TOGETHER)
-    units = ceil_div(token_tiles, together) * together * ceil_div(width, tiles.width)
-    workers = max(1, min(len(weights), len(slots), 8 * card.processors // units))
-    launch(
-        lora_fused_routed_linear, units * workers, x.device,
-        x, tuple(weights), tuple(b.contiguous() for b in biases) or None, slots.contiguous(), order, out,
-        x.stride(), tokens, tokens // len(slots), workers, together, *weights[0].stride(),
-        N=width, K=depth, BLOCK_T=tiles.tokens, BLOCK_N=tiles.width, BLOCK_K=tiles.depth,
-        DTYPE=TRITON_DTYPES[out.dtype], PRECISION=dot_precision(card, out.dtype),
-        num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
+        best = Tiles(128, 256, 64, 8, 3)
+    best = best._replace(width=min(best.width, block_for(width)), depth=min(best.depth, block_for(depth)))
+
+    def attempt(card: Hardware) -> None:
+        tiles = fit(best, (best.tokens + best.width) * itemsize, card.shared_memory)
+        token_tiles = ceil_div(tokens, tiles.tokens)
+        together = min(token_tiles, _TILES_TOGETHER)
+        units = ceil_div(token_tiles, together) * together * ceil_div(width, tiles.width)
+        workers = max(1, min(len(weights), len(slots), 8 * card.processors // units))
+        launch(
+            lora_fused_routed_linear, units * workers, x.device,
+            x, tuple(weights), tuple(b.contiguous() for b in biases) or None, slots.contiguous(), order, out,
+            x.stride(), tokens, tokens // len(slots), workers, together, *weights[0].stride(),
+            N=width, K=depth, BLOCK_T=tiles.tokens, BLOCK_N=tiles.width, BLOCK_K=tiles.depth,
+            DTYPE=TRITON_DTYPES[out.dtype], PRECISION=dot_precision(card, out.dtype),
+            num_warps=tiles.warps, num_stages=tiles.stages,
+        )  # fmt: skip
+
+    within_limits(hardware(x.device), attempt)

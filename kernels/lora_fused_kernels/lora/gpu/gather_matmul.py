@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...gpu.hardware import TRITON_DTYPES, block_for, ceil_div, dot_precision, hardware
-from ...gpu.launching import launch
+from ...gpu.hardware import TRITON_DTYPES, Hardware, block_for, ceil_div, dot_precision, hardware
+from ...gpu.launching import launch, within_limits
 from ...gpu.tiles import product_tile, route_tile
 from .tuning import gather_tiles
 
@@ -118,20 +118,24 @@ def gather_matmul(
 ) -> None:
     if out.numel() == 0:
         return
-    (tokens, width), (count, outputs, depth), card = out.shape, bank.shape, hardware(x.device)
-    tiles = gather_tiles(tokens, width, depth, max(dtype.itemsize, x.itemsize, bank.itemsize), card)
-    units = ceil_div(tokens, tiles.tokens) * ceil_div(width, tiles.width)
-    most_groups = min(count + 1, slots.shape[0], tiles.tokens)
-    workers = max(1, min(most_groups, 8 * card.processors // units))
-    addend_strides = None if addend is None else addend.stride()
-    launch(
-        lora_fused_gather_matmul, units * workers, x.device,
-        x, bank, slots.contiguous(), order, addend, out, x.stride(), addend_strides, float(scale),
-        tokens, tokens // slots.shape[0], count, workers, offset, outputs, width, *bank.stride(),
-        K=depth, BLOCK_T=tiles.tokens, BLOCK_N=tiles.width, BLOCK_K=tiles.depth,
-        DTYPE=TRITON_DTYPES[dtype], PRECISION=dot_precision(card, out.dtype),
-        num_warps=tiles.warps, num_stages=tiles.stages,
-    )  # fmt: skip
+    (tokens, width), (count, outputs, depth) = out.shape, bank.shape
+
+    def attempt(card: Hardware) -> None:
+        tiles = gather_tiles(tokens, width, depth, max(dtype.itemsize, x.itemsize, bank.itemsize), card)
+        units = ceil_div(tokens, tiles.tokens) * ceil_div(width, tiles.width)
+        most_groups = min(count + 1, slots.shape[0], tiles.tokens)
+        workers = max(1, min(most_groups, 8 * card.processors // units))
+        addend_strides = None if addend is None else addend.stride()
+        launch(
+            lora_fused_gather_matmul, units * workers, x.device,
+            x, bank, slots.contiguous(), order, addend, out, x.stride(), addend_strides, float(scale),
+            tokens, tokens // slots.shape[0], count, workers, offset, outputs, width, *bank.stride(),
+            K=depth, BLOCK_T=tiles.tokens, BLOCK_N=tiles.width, BLOCK_K=tiles.depth,
+            DTYPE=TRITON_DTYPES[dtype], PRECISION=dot_precision(card, out.dtype),
+            num_warps=tiles.warps, num_stages=tiles.stages,
+        )  # fmt: skip
+
+    within_limits(hardware(x.device), attempt)
 
 
 def bank_gradient(grad: Tensor, x: Tensor, slots: Tensor, count: int, dtype: torch.dtype) -> Tensor:

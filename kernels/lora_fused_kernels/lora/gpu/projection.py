@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...gpu.hardware import TRITON_DTYPES, Hardware, block_for, ceil_div, dot_precision, hardware, table
-from ...gpu.launching import Launcher, kinds_of, remembered
+from ...gpu.launching import Launcher, kinds_of, run_planned, within_limits
 from ..problem import Projection
 from .adapter_kernels import lora_fused_delta, lora_fused_shrink
 from .base_kernel import lora_fused_base_gemm
@@ -31,14 +31,17 @@ def project(p: Projection) -> list[Tensor]:
         p.out_dtype,
         dot_precision(card, p.out_dtype),
     )
-    return remembered((Launches, kind), lambda: Launches(p, plan_projection(p, card), card))(p)
+    return run_planned((Launches, kind), card, lambda card: _planned(p, card), lambda launches: launches(p))
+
+
+def _planned(p: Projection, card: Hardware) -> "Launches":
+    return Launches(p, plan_projection(p, card), card)
 
 
 def build(p: Projection, device: torch.device) -> None:
     """Compile and load the kernels that `p`, given in meta tensors, will launch on `device`."""
-    card = hardware(device)
     with torch.cuda.device(device):
-        Launches(p, plan_projection(p, card), card)(p)
+        within_limits(hardware(device), lambda card: _planned(p, card)(p))
 
 
 class Launches:

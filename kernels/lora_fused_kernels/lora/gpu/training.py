@@ -7,8 +7,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...gpu.hardware import TRITON_DTYPES, block_for, ceil_div, dot_precision, hardware, table
-from ...gpu.launching import Launcher, kinds_of, remembered
+from ...gpu.hardware import (
+    TRITON_DTYPES,
+    Hardware,
+    Tiles,
+    block_for,
+    ceil_div,
+    dot_precision,
+    fit,
+    hardware,
+    table,
+)
+from ...gpu.launching import Launcher, kinds_of, run_planned
 from ..problem import Factors, Gradients, Needs
 from . import training_kernels as kernels
 from .operands import filled, flags_of, strides_of
@@ -34,6 +44,17 @@ PLANS = {
 WITH_DROPOUT = {"shrink": Plan(64, 64, 4, 4, 4), "shrink_backward": Plan(32, 64, 4, 3, 8)}
 
 
+def _fitted(plan: Plan, block_r: int, matrices: int, itemsize: int, card: Hardware) -> Plan:
+    """For a program that holds tiles of so many matrices."""
+    if itemsize > 2 or block_r > 16 or card.shared_memory < 160 * 1024:  # registers are short too
+        plan = plan._replace(width=min(plan.width, 64), stages=2)
+    tiles = Tiles(plan.tokens, block_r, plan.width, plan.warps, plan.stages)
+    tiles = fit(tiles, (plan.tokens + matrices * block_r) * itemsize, card.shared_memory)
+    # The rank-sized products are held for all of a tile's tokens, however narrow it is.
+    tokens = plan.tokens if tiles.depth == plan.width else min(plan.tokens, tiles.depth)
+    return plan._replace(tokens=tokens, width=tiles.depth, stages=tiles.stages)
+
+
 def _starts(sizes: Sequence[int]) -> tuple[Any, ...]:
     return table((0, *itertools.accumulate(sizes)))
 
@@ -42,24 +63,25 @@ class _Tiling:
     """How one of the four kernels covers the tokens, and the columns of [(slot,) wide, rank] matrices."""
 
     def __init__(
-        self, name: str, matrices: Sequence[Tensor], lows: Tensor, slots: Tensor | None,
+        self, name: str, matrices: Sequence[Tensor], card: Hardware, lows: Tensor, slots: Tensor | None,
         dtype: torch.dtype, wide: torch.dtype, precision: str, drops: bool = False,
     ) -> None:  # fmt: skip
-        card, plan = hardware(lows.device), (WITH_DROPOUT if drops else PLANS)[name]
+        plan = (WITH_DROPOUT if drops else PLANS)[name]
         self._kernel, self.device = getattr(kernels, f"lora_fused_train_{name}"), lows.device
         _, self.tokens, self.block_r = lows.shape
         self.widths = tuple(each.shape[-2] for each in matrices)
         self.ranks = table(tuple(each.shape[-1] for each in matrices))
         self.rows = 1 if slots is None else len(slots)
         self.row_length, self.programs = self.tokens // self.rows, plan.waves * card.processors
-        # Wider numbers and higher ranks need the registers and the shared memory.
-        is_tight = (
-            max(dtype.itemsize, wide.itemsize) > 2 or self.block_r > 16 or card.shared_memory < 160 * 1024
-        )
-        self.block_t = min(plan.tokens, block_for(self.row_length))
-        block_n = min(64 if is_tight else plan.width, block_for(max(self.widths)))
-        self.own_tiles = [ceil_div(width, block_n) for width in self.widths]
         is_shrink = name.startswith("shrink")  # its siblings share their columns
+        plan = plan._replace(
+            tokens=min(plan.tokens, block_for(self.row_length)),
+            width=min(plan.width, block_for(max(self.widths))),
+        )
+        itemsize = max(dtype.itemsize, wide.itemsize)
+        plan = _fitted(plan, self.block_r, len(matrices) if is_shrink else 1, itemsize, card)
+        self.block_t, block_n = plan.tokens, plan.width
+        self.own_tiles = [ceil_div(width, block_n) for width in self.widths]
         self.tiles = self.own_tiles[0] if is_shrink else sum(self.own_tiles)
         # Rows are cut into spans, so that they and the column tiles fill the chip.
         wanted = max(1, self.programs // (self.tiles * self.rows))
@@ -72,7 +94,7 @@ class _Tiling:
             **columns, "STRIDES": strides_of(matrices), "RANKS": self.ranks,
             "BLOCK_T": self.block_t, "BLOCK_N": block_n, "BLOCK_R": self.block_r,
             "DTYPE": TRITON_DTYPES[dtype], "PRECISION": precision,
-            "num_warps": plan.warps, "num_stages": 2 if is_tight else plan.stages,
+            "num_warps": plan.warps, "num_stages": plan.stages,
         }  # fmt: skip
 
     def launcher(self, programs: int | None = None, **options: Any) -> Launcher:
@@ -133,10 +155,11 @@ def shrink(
     out_dtype: torch.dtype, lows: Tensor, ungated: Tensor | None = None,
 ) -> None:  # fmt: skip
     """It fills `lows`, and `ungated` with the bare products."""
-    precision, drops = dot_precision(hardware(x.device), out_dtype), factors.seed is not None
+    card = hardware(x.device)
+    precision, drops = dot_precision(card, out_dtype), factors.seed is not None
 
-    def plan() -> tuple[_Tiling, int, Launcher, _LowSums]:
-        tiling = _Tiling("shrink", _turned(a), lows, slots, dtype, x.dtype, precision, drops)
+    def plan(card: Hardware) -> tuple[_Tiling, int, Launcher, _LowSums]:
+        tiling = _Tiling("shrink", _turned(a), card, lows, slots, dtype, x.dtype, precision, drops)
         token_tiles = tiling.rows * ceil_div(tiling.row_length, tiling.block_t)
         splits = max(1, min(tiling.programs // token_tiles, tiling.tiles))
         return (
@@ -146,39 +169,43 @@ def shrink(
             _LowSums(tiling, factors, [1] * len(a), splits),
         )
 
+    def run(planned: tuple[_Tiling, int, Launcher, _LowSums]) -> None:
+        tiling, splits, launcher, sums = planned
+        parts = x.new_empty(sums.parts, dtype=torch.float32)
+        inputs = (x.contiguous(), tuple(a), slots, factors.seed, _thresholds(factors), tiling.row_length)
+        launcher(*inputs, parts, tiling.tokens, splits)
+        sums(parts, factors, slots, lows, ungated)
+
     kinds = kinds_of((x, slots, lows, ungated, factors.seed, *a, *factors.gates))
-    tiling, splits, launcher, sums = remembered(
-        (shrink, kinds, x.device, dtype, precision, *factors.rates), plan
-    )
-    parts = x.new_empty(sums.parts, dtype=torch.float32)
-    inputs = (x.contiguous(), tuple(a), slots, factors.seed, _thresholds(factors), tiling.row_length)
-    launcher(*inputs, parts, tiling.tokens, splits)
-    sums(parts, factors, slots, lows, ungated)
+    run_planned((shrink, kinds, x.device, dtype, precision, *factors.rates), card, plan, run)
 
 
 def expand(
     lows: Tensor, b: Sequence[Tensor], slots: Tensor | None, addends: Sequence[Tensor],
     biases: Sequence[Tensor | None], outs: Sequence[Tensor],
 ) -> None:  # fmt: skip
-    out_dtype = outs[0].dtype
-    precision = dot_precision(hardware(lows.device), out_dtype)
+    out_dtype, card = outs[0].dtype, hardware(lows.device)
+    precision = dot_precision(card, out_dtype)
 
-    def plan() -> tuple[_Tiling, Launcher]:
-        tiling = _Tiling("expand", b, lows, slots, lows.dtype, out_dtype, precision)
+    def plan(card: Hardware) -> tuple[_Tiling, Launcher]:
+        tiling = _Tiling("expand", b, card, lows, slots, lows.dtype, out_dtype, precision)
         return tiling, tiling.launcher(HAS_BIAS=flags_of(biases))
 
+    def run(planned: tuple[_Tiling, Launcher]) -> None:
+        tiling, launcher = planned
+        extras = filled(addends, dense=True), filled(biases, dense=True)
+        launcher(lows, tuple(b), slots, tiling.row_length, *extras, tuple(outs), tiling.tokens, tiling.span)
+
     kinds = kinds_of((lows, slots, *b, *biases, *addends))
-    tiling, launcher = remembered((expand, kinds, lows.device, out_dtype, precision), plan)
-    extras = filled(addends, dense=True), filled(biases, dense=True)
-    launcher(lows, tuple(b), slots, tiling.row_length, *extras, tuple(outs), tiling.tokens, tiling.span)
+    run_planned((expand, kinds, lows.device, out_dtype, precision), card, plan, run)
 
 
 class _Backward:
     def __init__(
         self, lows: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor], slots: Tensor | None,
-        factors: Factors, out_dtype: torch.dtype, precision: str, found: Gradients,
+        factors: Factors, out_dtype: torch.dtype, precision: str, found: Gradients, card: Hardware,
     ) -> None:  # fmt: skip
-        common, drops = (lows, slots, lows.dtype), factors.seed is not None
+        common, drops = (card, lows, slots, lows.dtype), factors.seed is not None
         self.up = up = _Tiling("expand_backward", b, *common, out_dtype, precision)
         self.down = down = _Tiling("shrink_backward", _turned(a), *common, x.dtype, precision, drops)
         self.through_b, self.through_a = up.launcher(STARTS=_starts(up.widths)), down.launcher()
@@ -191,13 +218,21 @@ def backward(
     grads: Sequence[Tensor], lows: Tensor, x: Tensor, a: Sequence[Tensor], b: Sequence[Tensor],
     slots: Tensor | None, factors: Factors, needs: Needs, found: Gradients,
 ) -> None:  # fmt: skip
-    out_dtype = grads[0].dtype
-    precision = dot_precision(hardware(x.device), out_dtype)
+    out_dtype, card = grads[0].dtype, hardware(x.device)
+    precision = dot_precision(card, out_dtype)
     kinds = kinds_of((lows, x, slots, factors.seed, *grads, *a, *b, *factors.gates))
-    work = remembered(
+    run_planned(
         (backward, kinds, x.device, precision, needs, *factors.rates),
-        lambda: _Backward(lows, x, a, b, slots, factors, out_dtype, precision, found),
+        card,
+        lambda card: _Backward(lows, x, a, b, slots, factors, out_dtype, precision, found, card),
+        lambda work: _run_backward(work, grads, lows, x, a, b, slots, factors, needs, found),
     )
+
+
+def _run_backward(
+    work: _Backward, grads: Sequence[Tensor], lows: Tensor, x: Tensor, a: Sequence[Tensor],
+    b: Sequence[Tensor], slots: Tensor | None, factors: Factors, needs: Needs, found: Gradients,
+) -> None:  # fmt: skip
     up, down = work.up, work.down
 
     def room_for(sums: _LowSums | _GradientSums | None) -> Any:
