@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, fx
 
 from lora_fused_kernels.library import TRITON
-from lora_fused_kernels.lora import projection
 from lora_fused_kernels.lora.problem import Projection
+from lora_fused_patterns.rewrite.graphs import IMPLEMENTATION
 from lora_fused_patterns.torch_internals import example
 
 from ._compat import dynamo, inductor
@@ -39,11 +39,9 @@ def _stand_in(value: Any) -> Any:
 
 def _triton_calls(nodes: Iterable[fx.Node]) -> set[tuple[Any, torch.device]]:
     calls = set()
-    for node in (node for node in nodes if node.target is projection.project):
+    for node in (node for node in nodes if node.meta.get(IMPLEMENTATION) == TRITON):
         arguments: Any = fx.node.map_arg(node.args, example)
-        p = Projection(*arguments)
-        if projection.implementation(p, example(node)[0].requires_grad) == TRITON:
-            calls.add((fx.node.map_aggregate(arguments, _described), p.x.device))
+        calls.add((fx.node.map_aggregate(arguments, _described), Projection(*arguments).x.device))
     return calls
 
 

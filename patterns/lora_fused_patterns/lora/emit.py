@@ -14,6 +14,7 @@ from lora_fused_kernels.lora.gather_matmul import gather_matmul
 from lora_fused_kernels.lora.problem import Projection
 
 from ..rewrite.builder import Builder
+from ..rewrite.graphs import IMPLEMENTATION
 from ..rewrite.rule import Emitted
 from ..torch_internals import example
 from ..view.factors import Axis, Factor
@@ -180,6 +181,7 @@ def _project(
         problem = Projection(*fx.node.map_arg(arguments, example))
         op, implementation = projection.project, projection.implementation(problem, needs_grad)
     outs = builder.call(op, *arguments)
+    outs.meta[IMPLEMENTATION] = implementation
     return [builder.call(operator.getitem, outs, i) for i in range(len(groups))], implementation
 
 

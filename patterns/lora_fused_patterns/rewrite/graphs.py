@@ -6,6 +6,9 @@ from torch import fx
 
 from ..torch_internals import registered_name
 
+# In the `meta` of a `project` node. Its own fake value cannot tell, since that never requires grad.
+IMPLEMENTATION = "lora_fused_implementation"
+
 
 def parts_of(module: fx.GraphModule) -> dict[str, fx.GraphModule]:
     """The graph itself, under an empty name, and the subgraphs of its higher-order ops."""
