@@ -2,12 +2,14 @@
 
 import copy
 
+import pytest
 import torch
 import transformers
 
 import lora_fused
 from lora_fused._cli.stand_ins import add_random_adapters
 from support import DEVICE, QUICK, assert_close, randint
+from tiny_architectures import build
 
 MIX = ["a0", "a2", "__base__", "a1", "a0"]
 
@@ -52,6 +54,28 @@ def small(ranks=(4, 8, 3), base=None, attention_bias=False, **settings):
     """Two adapted linears, which is quicker to compile."""
     settings = {"target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM", **settings}
     return adapted(base or base_llama(attention_bias=attention_bias), ranks, **settings)
+
+
+def mixture(name="Qwen3MoeForCausalLM", ranks=(4, 8, 3), **settings):
+    """With adapters on its last mixture's experts and router."""
+    if (base := build(name)) is None:
+        pytest.skip(f"{name} cannot be built tiny")
+    experts = [path for path, module in base.named_modules() if hasattr(module, "is_transposed")][-1]
+    block = experts.rpartition(".")[0]
+    targets = [
+        path
+        for path, each in base.named_parameters()
+        if (path.startswith(experts) and each.dim() == 3)
+        or path in (f"{block}.gate.weight", f"{block}.router.weight")
+    ]
+    return adapted(base, ranks, **{"target_modules": [], "target_parameters": targets, **settings})
+
+
+def alone(model, name):
+    """A plain copy with only this adapter on: a row's reference wherever PEFT cannot mix."""
+    model = copy.deepcopy(model)
+    model.base_model.disable_adapter_layers() if name == "__base__" else model.set_adapter(name)
+    return model
 
 
 def layer(model):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from pathlib import Path
 
 import torch
 import transformers
@@ -98,3 +99,10 @@ def linear_layers(model):
         for name in layers
         if layers[name] is not model.get_output_embeddings() and "out_proj" not in name
     ]
+
+
+def has_experts(name):
+    """By its folder's source, since importing every architecture would slow each collection of tests."""
+    module = transformers._class_to_module.get(name, "")
+    folder = Path(transformers.__file__).parent.joinpath(*module.split(".")[:2])
+    return any("@use_experts_implementation" in path.read_text() for path in folder.glob("modeling_*.py"))

@@ -19,6 +19,7 @@ from . import _recompiles
 from ._compat import dynamo
 from ._inspection.names import short_path
 from ._options import Options
+from ._prepared.subclassing import STATE
 
 CURE = "In place of torch.compile(model), write `model = lora_fused.compile(model)`."
 _NO_RULE = "no rule knows the form that this prepared layer took"
@@ -61,9 +62,8 @@ def why_hidden(module: nn.Module) -> tuple[str, str] | None:
         return "Dynamo does not trace into transformers' checkpointed layers.", CURE
     if hasattr(module, "lora_A") and any(map(vars(module).get("use_dora", {}).get, module.active_adapters)):  # type: ignore[arg-type]
         return "PEFT's DoRA breaks the graph in every layer.", CURE
-    if hasattr(module, "lora_A") and hasattr(module, "parameter_name"):
-        reason = "`target_parameters` adds its adapters to the weights on each call, outside any graph."
-        return reason, "Use `target_modules` where you can, or merge the adapter to serve it."
+    if hasattr(module, "lora_A") and hasattr(module, "parameter_name") and STATE not in vars(module):
+        return "`target_parameters` adds its adapters to the weights on each call, outside any graph.", CURE
     return None
 
 

@@ -7,7 +7,7 @@ import torch
 import torch_xla
 
 import lora_fused
-from peft_models import MIX, llama, prompt, saved_adapter
+from peft_models import MIX, alone, llama, mixture, prompt, saved_adapter
 from support import assert_close
 from xla_support import STRICT, no_fallback, steady, to_cpu, to_xla
 
@@ -132,3 +132,14 @@ def test_generate():
     with lora_fused.capture() as report:
         got = fast.generate(**to_xla(settings))
     assert report.counts["lora"] and torch.equal(got.cpu(), plain.generate(**settings))
+
+
+def test_experts_mix_and_train():
+    plain = mixture()
+    plain.config._experts_implementation = "batched_mm"  # for the layer with no adapters
+    fast = prepared(plain)
+    batch = prompt()
+    with torch.no_grad():
+        rows = [alone(plain, name)(**batch).logits[i] for i, name in enumerate(MIX)]
+        assert_close(to_cpu(fast(**to_xla(batch), adapter_names=MIX).logits), torch.stack(rows))
+    assert_same_gradients(fast, plain)

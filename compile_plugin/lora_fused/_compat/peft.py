@@ -9,6 +9,7 @@ from . import importing, private, require
 
 with importing("peft"):
     from peft.tuners.lora.layer import Embedding, Linear, LoraLayer
+    from peft.tuners.lora.layer import ParamWrapper as ParameterWrapper  # `target_parameters`
     from peft.tuners.tuners_utils import BaseTuner
     from peft.tuners.tuners_utils import BaseTunerLayer as TunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper as Wrapper  # it swaps a module, or some rows of it
@@ -48,12 +49,19 @@ def is_adapted(module: nn.Module) -> bool:
     return isinstance(module, TunerLayer | Wrapper)
 
 
+def wraps_a_wrapper(module: nn.Module) -> bool:
+    """A module with several adapted parameters lies in one wrapper for each."""
+    return isinstance(module, ParameterWrapper) and isinstance(module.base_layer, ParameterWrapper)
+
+
 def outer_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """As `named_modules`, but not into adapted layers: with many adapters, those hold most modules."""
     yield path, module
     if not is_adapted(module):
         for name, child in module.named_children():
             yield from outer_modules(child, f"{path}.{name}".lstrip("."))
+    elif wraps_a_wrapper(module):
+        yield from outer_modules(module.get_submodule("base_layer"), f"{path}.base_layer".lstrip("."))
 
 
 def base_of(module: nn.Module) -> nn.Module:
@@ -87,15 +95,26 @@ def can_mix(plain: type[LoraLayer]) -> bool:
 def mixed_forward(
     plain: type[LoraLayer], layer: LoraLayer | Wrapper, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Tensor:
+    if isinstance(layer, ParameterWrapper) and {*kwargs["adapter_names"]} == {NO_ADAPTER}:  # type: ignore[misc]
+        return layer.base_layer(*args, **{k: value for k, value in kwargs.items() if k != "adapter_names"})
     # A wrapper's own forward drops the names when it lacks the active adapter.
     mixes = isinstance(layer, Wrapper) and not layer.disable_adapters
     return (plain._mixed_batch_forward if mixes else plain.forward)(layer, *args, **kwargs)
 
 
+def merges_in_its_forward(plain: type[nn.Module]) -> bool:
+    return issubclass(plain, private("peft.tuners.lora.layer:MultiheadAttention"))
+
+
 def rewrites_weights(plain: type[nn.Module]) -> bool:
-    """Its forward merges the adapters into the base's weights, and takes them out again."""
-    names = ("MultiheadAttention", "ParamWrapper")
-    return issubclass(plain, tuple(private(f"peft.tuners.lora.layer:{name}") for name in names))
+    """Its forward adds the adapters to the base's weights, and takes them out again."""
+    return merges_in_its_forward(plain) or issubclass(plain, ParameterWrapper)
+
+
+def takes_inputs_last(layer: ParameterWrapper) -> bool:
+    """Whether PEFT reads a stack of experts as [expert, out, in]."""
+    require(layer, "peft", "_did_swap_in_out_features")
+    return bool(layer._did_swap_in_out_features)
 
 
 def is_dora(layer: LoraLayer, name: str) -> bool:

@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from transformers import Cache, EncoderDecoderCache, PreTrainedModel
 
-from . import importing, require
+from . import importing, private, require
 
 with importing("transformers"):
     from transformers.cache_utils import CacheLayerMixin as CacheLayer
@@ -52,6 +53,36 @@ def masks_its_windows(model: PreTrainedModel) -> bool:
 
 def attention_of(model: PreTrainedModel) -> str:
     return str(model.config.get_text_config(decoder=True)._attn_implementation)
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether it computes through transformers' experts interface, which fixes its parameters' meaning."""
+    interface = sys.modules.get("transformers.integrations.moe")
+    return interface is not None and getattr(type(module).forward, "__globals__", None) is vars(interface)
+
+
+def why_not_plain_experts(experts: nn.Module) -> str | None:
+    require(experts, "transformers", "has_bias", "is_transposed", "_apply_gate")
+    if getattr(experts, "_is_expert_parallel", False):
+        return "its experts are sharded"
+    name = experts.config._experts_implementation  # type: ignore[union-attr]
+    forward = private("transformers.integrations.moe:ALL_EXPERTS_FUNCTIONS").get(name)
+    is_custom = forward is not None and not forward.__module__.startswith("transformers.")
+    return f"its experts run {name!r}, which is not transformers' own" if is_custom else None
+
+
+def projections_of(experts: nn.Module) -> tuple[str, str]:
+    """The names of their parameters, in the order in which they apply."""
+    return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj", "down_proj"
+
+
+def activated(experts: Any, up: Tensor) -> Tensor:
+    return experts._apply_gate(up) if getattr(experts, "has_gate", True) else experts.act_fn(up)
+
+
+def normed(experts: Any, down: Tensor, ids: Tensor) -> Tensor:
+    has_norm = getattr(experts, "has_post_expert_norm", False)
+    return experts._apply_post_expert_norm(down, ids) if has_norm else down
 
 
 def halves_of(cache: Cache) -> list[Cache]:

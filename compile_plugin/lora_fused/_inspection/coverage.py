@@ -47,6 +47,12 @@ class _Layer:
     why_eager: str | None = None
     why_left: str | None = None  # known once a graph has read its weights
     is_covered: bool = False
+    outer: "_Layer | None" = None  # the wrapper of another parameter of its module, which it computes too
+
+    def cover(self) -> None:
+        self.is_covered = True
+        if self.outer is not None:
+            self.outer.cover()
 
     def was_traced(self, weight_name: str, disable: Collection[str]) -> None:
         if self.family in disable:
@@ -116,6 +122,8 @@ class Tally:
                 layer.why_idle = _why_idle(upwards[0])
                 layer.why_hidden = next((found[0] for found in map(why_hidden, upwards) if found), None)
                 layer.why_eager = _why_eager(upwards, is_compiled_in_parts)
+                if upwards[1:] and all(hasattr(each, "parameter_name") for each in upwards[:2]):
+                    layer.outer = self._of_module.get(upwards[1])
                 met[layer] = None
         return list(met)
 
@@ -143,7 +151,7 @@ class Tally:
         for path in {rewrite.module_path for rewrite in rewrites if rewrite.family != "merge"}:
             own_path, layers = finder.layers_at(path)
             if len(layers) == 1:
-                layers[0].is_covered = True
+                layers[0].cover()
             elif self._layers:
                 shared.add(f"{own_path or path}." if path else "")
         witnesses = [
@@ -171,7 +179,7 @@ class Tally:
                 if isinstance(args[position], Tensor):
                     layer, own_name = self._of_weight.get(args[position], (None, None))
                     if layer is not None and own_name == name:
-                        layer.is_covered = True
+                        layer.cover()
 
         return see_call if witnesses or unplaced else None
 

@@ -37,7 +37,10 @@ _by_key: weakref.WeakValueDictionary[int, Matrices] = weakref.WeakValueDictionar
 
 
 class Table:
-    """It keeps the memory alive that it points to. Its owner must `put` again whatever has moved."""
+    """It keeps the memory alive that it points to. Its owner must `put` again whatever has moved.
+
+    Matrices with a leading axis, as those of experts, fill as many slots.
+    """
 
     def __init__(self, count: int, format: Format, device: torch.device) -> None:
         self.format = format
@@ -45,25 +48,41 @@ class Table:
         self._held: dict[int, Matrices] = {}
 
     def takes(self, a: Tensor, b: Tensor) -> bool:
-        is_dense = all(t.is_contiguous() and t.data_ptr() % ALIGNMENT == 0 for t in (a, b))
+        is_dense = all(t.is_contiguous() and t.data_ptr() % ALIGNMENT == 0 for t in (*_each(a), *_each(b)))
         return is_dense and a.dtype == b.dtype and a.dtype in self.format[1:]
 
     def put(self, slot: int, a: Tensor, b: Tensor, scale: float) -> None:
-        old, rank = self._held.get(slot), len(a)
+        rank, rows, is_changed = a.shape[-2], [], False
         form = NARROW * (a.dtype != self.format.wide) + RAGGED * bool(rank * b.itemsize % ALIGNMENT)
         (bits,) = struct.unpack("q", struct.pack("d", scale))
-        row = [a.data_ptr(), b.data_ptr(), rank, form, bits, old.row[KEY] if old else next(_keys)]
-        if old is None or old.row != row:
-            self.tensor[slot].copy_(torch.tensor(row, device="cpu"), non_blocking=True)
-            self._held[slot] = _by_key[row[KEY]] = Matrices(a.detach(), b.detach(), row)
+        for own, (own_a, own_b) in enumerate(zip(_each(a), _each(b), strict=True), slot):
+            old = self._held.get(own)
+            row = [own_a.data_ptr(), own_b.data_ptr(), rank, form, bits, old.row[KEY] if old else next(_keys)]
+            if old is None or old.row != row:
+                self._held[own] = _by_key[row[KEY]] = Matrices(own_a.detach(), own_b.detach(), row)
+                is_changed = True
+            rows.append(row)
+        if is_changed:
+            self.tensor[slot : slot + len(rows)].copy_(torch.tensor(rows, device="cpu"), non_blocking=True)
 
-    def clear(self, slot: int) -> None:
-        if self._held.pop(slot, None):
-            self.tensor[slot].zero_()
+    def clear(self, slot: int, count: int) -> None:
+        if [self._held.pop(own) for own in range(slot, slot + count) if own in self._held]:
+            self.tensor[slot : slot + count].zero_()
 
-    def scale(self, slot: int) -> Tensor:
+    def scales(self, slot: int, count: int) -> Tensor:
         """A view, for a scale that lives in a tensor to be copied to."""
-        return self.tensor.view(torch.float64)[slot, SCALE]
+        return self.tensor.view(torch.float64)[slot : slot + count, SCALE]
+
+
+def _each(matrices: Tensor) -> tuple[Tensor, ...]:
+    return matrices.unbind() if matrices.dim() == 3 else (matrices,)
+
+
+def aligned_like(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Empty, and laid out as a table takes them."""
+    size = matrices.shape[-2:].numel()
+    room = matrices.new_empty((*matrices.shape[:-2], size + -size % ALIGNMENT), dtype=dtype)
+    return room[..., :size].view(matrices.shape)
 
 
 def read(table: Tensor, slots: list[int]) -> list[tuple[Tensor, Tensor, float] | None]:

@@ -151,7 +151,8 @@ class Inventory:
     def _list_layers(self) -> None:
         self.modules, tree = dict(peft.outer_modules(self._model)), Snapshot()
         paths = {module: path for path, module in self.modules.items() if peft.is_adapted(module)}
-        tree.dicts(*(eager.children_of(module) for module in self.modules.values() if module not in paths))
+        parents = (m for m in self.modules.values() if m not in paths or isinstance(m, peft.ParameterWrapper))
+        tree.dicts(*map(eager.children_of, parents))
         known = set(self.states)
         self.states = [layers.adopt(layer, path, self.shared) for layer, path in paths.items()]
         for state in known.difference(self.states):
@@ -283,10 +284,19 @@ class Inventory:
         reasons = dict.fromkeys(self._unlike, _SWITCHED)
         for adapter in self.adapters.values():
             reasons |= adapter.reasons
+        for state in self.states:
+            if reason := state.own_reason or reasons.get(state) or state.kind.check_room(self.room.adapters):
+                reasons[state] = reason
+        # The wrappers around one module compute together, and PEFT's code for them is slow without a mix too.
+        of_module = {
+            peft.base_of(state.layer): Reason(reason.text)
+            for state, reason in reasons.items()
+            if isinstance(state.layer, peft.ParameterWrapper)
+        }
         self.unrouted, self.mix_refusal, self._hooks = {}, None, None
         for state in self.states:
             layer = state.layer
-            if reason := state.own_reason or reasons.get(state) or state.kind.check_room(self.room.adapters):
+            if reason := (of_module and of_module.get(peft.base_of(layer))) or reasons.get(state):
                 self.unrouted[state] = reason
                 state.usual = state.operands = None
                 state.ready.clear()

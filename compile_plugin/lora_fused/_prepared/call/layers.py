@@ -149,7 +149,7 @@ def _noticed_methods(plain: type[nn.Module]) -> dict[str, object]:
         "update_layer",
         "update",
         "delete_adapter",
-        *("merge", "unmerge") * (not peft.rewrites_weights(plain)),
+        *("merge", "unmerge") * (not peft.merges_in_its_forward(plain)),
     )
     return {name: _noticed(getattr(plain, name)) for name in names if hasattr(plain, name)}
 

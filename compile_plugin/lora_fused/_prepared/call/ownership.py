@@ -16,7 +16,7 @@ from .mix import Mix, only, sequence_inputs
 from .routing import ForPeft, Routing, in_force
 
 _PLACEHOLDER = re.compile(r"(image|img|video|audio|speech|media)\w*_token_(id|index)$")
-_IN_AN_EXPERT = re.compile(r"(^|\.)(local_)?experts\.[^.]+\.")
+_IN_AN_EXPERT = re.compile(r"(^|\.)(local_)?experts\.(?!base_layer\.)[^.]+\.")
 _EXPERT = Refused("an expert gets a share of the tokens")
 _MEDIA = Refused("some rows hold no image, video or audio, so those are not one for each row")
 

@@ -4,12 +4,16 @@ from torch import nn
 
 from .dora import Dora
 from .embedding import EmbeddingLora
+from .experts import Experts
 from .kind import Kind
 from .linear import LinearLora
+from .parameter import LinearParameter
 from .saved_module import SavedModule
 from .trained_tokens import TrainedTokens
 
-KINDS: tuple[type[Kind], ...] = (Dora, LinearLora, EmbeddingLora, SavedModule, TrainedTokens, Kind)
+KINDS: tuple[type[Kind], ...] = (
+    Dora, LinearLora, EmbeddingLora, Experts, LinearParameter, SavedModule, TrainedTokens, Kind,
+)  # fmt: skip
 
 
 def kind_of(layer: nn.Module) -> type[Kind]:

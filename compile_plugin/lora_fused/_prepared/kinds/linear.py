@@ -134,14 +134,20 @@ class LinearLora(Lora):
 
     def put(self, slot: int, name: str | None) -> None:
         super().put(slot, name)
+        self._put_addresses(slot, name)
+
+    def _put_addresses(self, slot: int, name: str | None) -> None:
         a, b = self.stacks["a"].sources, self.stacks["b"].sources
         self._addresses.put(slot, None if name is None else (a[slot], b[slot], self.scales[slot]))
+
+    def _base_dtype(self) -> torch.dtype:
+        base = self.layer.get_base_layer()
+        return getattr(base, "compute_dtype", None) or base.weight.dtype
 
     def _format(self, use: Use) -> Format | None:
         """None if no kernel can follow a table here."""
         wide = torch.promote_types(self.stacks["a"].dtype, self.stacks["b"].dtype)
-        base = self.layer.get_base_layer()
-        own_dtype = getattr(base, "compute_dtype", None) or base.weight.dtype
+        own_dtype = self._base_dtype()
         is_half = wide == torch.float32 and own_dtype in (torch.float16, torch.bfloat16)
         has_kernel = uses_triton(self._device, wide, own_dtype) and use.room.rank <= MAX_FUSED_RANK
         if not has_kernel and self._device.type != "cpu":
@@ -155,6 +161,9 @@ class LinearLora(Lora):
         by_slot = [rates.get(slot, 0.0) for slot in range(use.room.adapters)]
         return self._rates.take(by_slot, torch.float32, self._device, use)
 
+    def _table(self, format: Format, use: Use) -> Tensor:
+        return self._addresses.take(format, self._device, use)
+
     def operands(self, use: Use) -> Operands | None:
         if not self.stacks["a"].was_filled:
             return None
@@ -163,7 +172,7 @@ class LinearLora(Lora):
         found = take_all(self.stacks, shapes, self._device, use)
         adapters: ByAddress | Stacked
         if format:
-            adapters = ByAddress(self._addresses.take(format, self._device, use), (*format,))
+            adapters = ByAddress(self._table(format, use), (*format,))
         else:
             adapters = Stacked(found["a"], found["b"], self.stacked_scales(use), self._dropout(use))
         return LinearOperands(

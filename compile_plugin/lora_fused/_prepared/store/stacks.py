@@ -4,7 +4,7 @@ A stack is a copy, which each call refreshes for the adapters that it uses. It s
 CUDA graphs hold, unless a slot changes hands while a backward pass may yet read it.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,8 +39,9 @@ class Numbers:
 class Stack:
     """One matrix or vector of each adapter. A smaller one lies in its slot's leading corner, in zeros."""
 
-    def __init__(self, may_alias: bool = True) -> None:
-        self._may_alias = may_alias
+    def __init__(self, may_alias: bool = True, view: Callable[[Tensor], Tensor] | None = None) -> None:
+        """`view` gives a source the axes that it has in its slot."""
+        self._may_alias, self._view = may_alias and view is None, view
         self.sources: Sources = {}
         self.tensor = torch.empty(0, device="cpu")
         self.dtype = torch.bool  # below every float; it only widens, so that deleting compiles nothing
@@ -57,11 +58,21 @@ class Stack:
 
     def put(self, slot: int, source: Tensor | None) -> None:
         old, copies = self.sources.pop(slot, None), self._copies.get(slot, ())
-        if old is not source or any(each.target.shape != each.source.shape for each in copies):
+        if old is not source or (source is not None and not all(self._copies_it(c, source) for c in copies)):
             self._copies.pop(slot, None)
         if source is not None:
             self.sources[slot] = source
             self.widen(source.dtype)
+
+    def _copies_it(self, copy: Copy, source: Tensor) -> bool:
+        """Assigning to `.data` may change a parameter's shape, and leaves its views behind."""
+        if self._view is None:
+            return copy.target.shape == source.shape
+        return copy.source.is_set_to(self._view(source))
+
+    def viewed(self, sources: Sources) -> Sources:
+        view = self._view
+        return sources if view is None else {slot: view(source) for slot, source in sources.items()}
 
     def take(self, shape: tuple[int, ...], device: torch.device, use: Use) -> Tensor:
         layout, lone, slots = (shape, self.dtype, device), self.sources.get(0), use.slot_of.values()
@@ -94,13 +105,16 @@ class Stack:
     def _lay_out(self, slot: int) -> None:
         # Through `.data`, or autograd would take each call's copying for a change to what it has saved.
         whole, source = self.tensor.data[slot].zero_(), self.sources.get(slot)
+        if source is not None and self._view is not None:
+            source = self._view(source.detach())
         self._copies[slot] = [] if source is None else [Copy(whole[tuple(map(slice, source.shape))], source)]
 
     def _stacked_anew(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
         made_from = shape, *((slot, xla.stamp_of(source)) for slot, source in sorted(self.sources.items()))
         if made_from != self._made_from:
             empty = torch.zeros(shape[1:], dtype=self.dtype, device=device)
-            slots = [_padded(self.sources.get(slot, empty), empty) for slot in range(shape[0])]
+            sources = self.viewed(self.sources)
+            slots = [_padded(sources.get(slot, empty), empty) for slot in range(shape[0])]
             self._replace(torch.stack(slots), made_from)
             xla.compute_on_xla([self.tensor])
         return self.tensor
@@ -121,12 +135,15 @@ def take_all(
         used = [{slot: s.sources[slot] for slot in slots if slot in s.sources} for s in taken.values()]
         use.stacked += [source for own in used for source in own.values()]
     if use.trains and taken:
-        trained = [{slot: each for slot, each in own.items() if each.requires_grad} for own in used]
-        # With nothing to train here they still need a gradient, so that every mix takes the same graph.
-        given = [each for own in trained for each in own.values()] or [torch.empty(0, requires_grad=True)]
-        # On XLA, cutting out only the slots in use would be another program for each mix.
-        cut = [dict(stack.sources) for stack in taken.values()] if device.type == "xla" else trained
         with torch.enable_grad():
+            trained = [
+                stack.viewed({slot: each for slot, each in own.items() if each.requires_grad})
+                for stack, own in zip(taken.values(), used, strict=True)
+            ]
+            # With nothing to train here they still need a gradient, so that every mix takes the same graph.
+            given = [each for own in trained for each in own.values()] or [torch.empty(0, requires_grad=True)]
+            # On XLA, cutting out only the slots in use would be another program for each mix.
+            cut = [s.viewed(dict(s.sources)) for s in taken.values()] if device.type == "xla" else trained
             links = _Link.apply(tensors, trained, cut, use.gradients_last, *given)
         tensors = list(map(marked_like, links, tensors))
     return dict(zip(taken, tensors, strict=True))

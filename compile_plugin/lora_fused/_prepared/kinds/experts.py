@@ -1,0 +1,188 @@
+"""LoRA through `target_parameters` on the experts of a mixture. No expert's weight is ever rebuilt.
+
+Each token has a choice of several experts. A choice is routed as a row of one token would be, to the entry
+`slot * experts + expert` of a table or a stack.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lora_fused_kernels.lora.gather_matmul import gather_matmul
+from lora_fused_kernels.lora.table import Format, aligned_like
+from lora_fused_kernels.routing import ERROR, route
+
+from ..._compat import peft, transformers
+from ..store.addresses import Addresses
+from ..store.slots import Room, Use
+from ..store.stacks import Stack
+from ..store.watch import Snapshot
+from .kind import Operands, Reading, Reason, why_called
+from .linear import ByAddress, LinearOperands, Stacked, autocast_dtype
+from .parameter import Parameter, is_plain_weight
+from .rows import Rows, scaled
+
+_OUTER = "lora_fused_outer"  # the keyword by which a wrapper hands its operands to the one inside
+
+
+def _has_grouped_matmul(weight: Tensor) -> bool:
+    """Elsewhere torch's own waits for the host, which a CUDA graph cannot."""
+    is_bf16 = weight.is_cuda and torch.version.hip is None and weight.dtype == torch.bfloat16
+    is_aligned = weight.is_contiguous() and not any(size % 8 for size in weight.shape[1:])
+    if not (is_bf16 and is_aligned and hasattr(F, "grouped_mm")):
+        return False
+    return torch.cuda.get_device_capability(weight.device)[0] in (9, 10)
+
+
+def _product(
+    x: Tensor, bank: Tensor, entries: Tensor, dtype: torch.dtype, addend: Tensor | None = None
+) -> Tensor:
+    out_dtype = dtype if addend is None else addend.dtype
+    return gather_matmul(x, bank, entries, None, addend, 1.0, 0, bank.shape[1], dtype, out_dtype)
+
+
+def _base(experts: Any, name: str, x: Tensor, ids: Tensor, is_grouped: bool) -> Tensor:
+    """For choices that are sorted by their experts' `ids`."""
+    weight = getattr(experts, name)
+    weight, x = weight.mT if experts.is_transposed else weight, x.to(weight.dtype)
+    if is_grouped:
+        ends = (ids <= torch.arange(len(weight), device=ids.device)[:, None]).sum(1).int()
+        out: Tensor = F.grouped_mm(x, weight.mT, offs=ends)
+    else:
+        out = _product(x, weight, ids, weight.dtype)
+    return out + getattr(experts, f"{name}_bias")[ids].to(out.dtype) if experts.has_bias else out
+
+
+def _add(
+    adapters: ByAddress | Stacked, total: Tensor, x: Tensor, entries: Tensor, weights: Tensor | None
+) -> Tensor:
+    if isinstance(adapters, Stacked):
+        a, b, experts = adapters.a.flatten(0, 1), adapters.b.flatten(0, 1), adapters.a.shape[1]
+        adapters = Stacked(a, b, adapters.scales.repeat_interleave(experts), 0.0)
+        if (
+            not torch.compiler.is_compiling()
+        ):  # with no pass, plain PyTorch would copy a matrix for each choice
+            dtype, entries = autocast_dtype(a.dtype, x.device), entries.int()
+            low = _product(x, a, entries, dtype) * scaled(adapters.scales, entries, weights)[:, 0]
+            return _product(low, b, entries, dtype, total)
+    return adapters.add(total[:, None], x[:, None], entries, weights).squeeze(1)
+
+
+@dataclass(eq=False, slots=True)
+class ExpertsOperands:
+    adapters: ByAddress | Stacked
+    is_grouped: bool
+
+    def apply(self, layer: peft.ParameterWrapper, rows: Rows, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if x.numel() == 0 or not self.adapters.takes(x):
+            return NotImplemented
+        by_name = {**kwargs.pop(_OUTER, {}), layer.parameter_name: self.adapters}
+        if peft.wraps_a_wrapper(layer):
+            return layer.base_layer(x, *args, **kwargs, **{_OUTER: by_name})
+        first, second = (*args, *kwargs.values())  # each model has its own names for them
+        chosen, shares = (second, first) if first.is_floating_point() else (first, second)
+        outs = self._each_choice(layer, rows, by_name, x, chosen)
+        return (outs * shares[..., None]).sum(1).to(x.dtype)
+
+    def _each_choice(
+        self, layer: peft.ParameterWrapper, rows: Rows, by_name: Mapping[str, ByAddress | Stacked], x: Tensor,
+        chosen: Tensor,
+    ) -> Tensor:  # fmt: skip
+        """[tokens, choices, features]."""
+        experts, count, choices = layer.base_layer, layer.num_experts, chosen.shape[1]
+        ids, order = chosen.flatten().sort(stable=True)
+        ids = route(ids, None, count, ERROR, "expert index")
+        row = order // (choices * rows.entries_in_each(rows.slots[0].shape[0], layer, x))
+        columns = [
+            (
+                torch.where(slots[row] >= 0, slots[row] * count + ids, -1),
+                None if weights is None else weights[row],
+            )
+            for slots, weights in rows.columns(x.device)
+        ]
+
+        def project(name: str, inputs: Tensor) -> Tensor:
+            total = base = _base(experts, name, inputs, ids, self.is_grouped)
+            for entries, weights in columns if name in by_name else ():
+                total = _add(by_name[name], total, inputs, entries, weights)
+            return total.to(base.dtype)
+
+        up, down = transformers.projections_of(experts)
+        # Through a permutation, so that the gradient is a sum in a fixed order and not one of atomics.
+        out = project(up, x.repeat_interleave(choices, 0)[order])
+        out = transformers.normed(experts, project(down, transformers.activated(experts, out)), ids.long())
+        return torch.zeros_like(out).index_put((order,), out).view(*chosen.shape, -1)
+
+
+class Experts(Parameter):
+    """PEFT keeps A as [expert * rank, in], and B as [out, rank * expert]."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__(layer)
+        count = self._count = self.layer.num_experts
+        self._addresses = Addresses(count)
+        self.stacks["a"] = Stack(view=lambda a: a.unflatten(0, (count, -1)))
+        self.stacks["b"] = Stack(view=lambda b: b.unflatten(1, (-1, count)).permute(2, 0, 1))
+
+    @staticmethod
+    def claims(layer: nn.Module) -> bool:
+        return Parameter.claims(layer) and transformers.is_experts(peft.base_of(layer))
+
+    def check_layer(self, seen: Snapshot) -> Reason | None:
+        layer, experts = self.layer, self.layer.get_base_layer()
+        seen.hooks(experts)
+        seen.dicts(vars(experts.config))
+        if reason := super().check_layer(seen):
+            return reason
+        if cause := why_called(experts):
+            return Reason(f"its module {cause}")
+        names = transformers.projections_of(experts)
+        if not all(is_plain_weight(getattr(experts, name, None)) for name in names):
+            return Reason("its experts are quantised, sharded or offloaded")
+        if layer.parameter_name not in names or self._count == 1:
+            return Reason(f"{layer.parameter_name} is not a projection of several experts")
+        if peft.takes_inputs_last(layer) == experts.is_transposed:
+            return Reason(f"PEFT reads {layer.parameter_name} the other way round than its module does")
+        cause = transformers.why_not_plain_experts(experts)
+        return Reason(cause) if cause else None
+
+    def check(self, name: str, seen: Snapshot) -> Reason | Reading:
+        found = super().check(name, seen)
+        if isinstance(found, Reason):
+            return found
+        rank, rest = divmod(found.needs.rank, self._count)
+        return (
+            Reason(f"adapter {name!r} does not fit the experts")
+            if rest
+            else found._replace(needs=Room(rank=rank))
+        )
+
+    def watch(self, name: str, seen: Snapshot, *tensors: Tensor) -> None:
+        a, b = tensors
+        seen.addresses(a)
+        seen.contents(self.layer, b)
+
+    def shapes(self, rank: int) -> dict[str, tuple[int, ...]]:
+        return {role: (self._count, *shape) for role, shape in super().shapes(rank).items()}
+
+    def _put_addresses(self, slot: int, name: str | None) -> None:
+        self._addresses.put(slot, None)
+
+    def _table(self, format: Format, use: Use) -> Tensor:
+        """An expert's B is spread over all of PEFT's, so the table points to a copy."""
+        for slot in self.names.keys() & use.slot_of.values():
+            if slot not in self._addresses:
+                a, b = (self.stacks[role].viewed(self.stacks[role].sources)[slot].detach() for role in "ab")
+                self._addresses.put(slot, (a, aligned_like(b, b.dtype).copy_(b), self.scales[slot]))
+        return super()._table(format, use)
+
+    def operands(self, use: Use) -> Operands | None:
+        linear, experts = super().operands(use), self.layer.get_base_layer()
+        if not isinstance(linear, LinearOperands):
+            return None
+        weights = (getattr(experts, name) for name in transformers.projections_of(experts))
+        return ExpertsOperands(linear.adapters, all(map(_has_grouped_matmul, weights)))
