@@ -9,11 +9,11 @@ from torch import nn
 
 import lora_fused
 from graph_runs import no_compile
-from peft_models import adapted, base_llama, twins
+from peft_models import adapted, alone, base_llama, twins
 from support import DEVICE, LENIENT, assert_close, randint, randn
 
 pytestmark = pytest.mark.usefixtures("no_grad")
-IMAGE, NAMES = 120, ["a0", "a1"]
+IMAGE, VIDEO, NAMES = 120, 121, ["a0", "a1"]
 
 
 def llava(**settings):
@@ -33,14 +33,106 @@ def with_images(*counts):
 
 
 @pytest.mark.parametrize("target", ["fc1", "linear_1", "patch_embedding"])
-def test_two_images_in_one_row(target):
+def test_images_follow_their_row(target):
     fast, plain = twins(llava(target_modules=[target, "down_proj"]), options=LENIENT)
-    even, uneven = with_images(1, 1), with_images(0, 2)
-    assert_close(*(model(**even, adapter_names=NAMES).logits for model in (fast, plain)))
+    for counts in ((1, 1), (0, 2), (2, 1)):
+        assert_rows_are_their_own(fast, plain, with_images(*counts))
+
+
+def assert_rows_are_their_own(fast, plain, batch):
+    want = [alone(plain, name)(**batch).logits[row] for row, name in enumerate(NAMES)]
+    assert_close(fast(**batch, adapter_names=NAMES).logits, torch.stack(want))
+
+
+@pytest.mark.parametrize(("counts", "beams"), [((2, 0), 1), ((1, 1), 2)], ids=str)
+def test_generate_with_images(counts, beams):
+    plain, batch = llava(target_modules=["fc1", "linear_1"]), with_images(*counts)
+    settings = {
+        "max_new_tokens": 2,
+        "num_beams": beams,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    got = twins(plain)[0].generate(**batch, **settings, adapter_names=NAMES).logits[0].chunk(2)
+    for row, name in enumerate(NAMES):
+        assert_close(got[row], alone(plain, name).generate(**batch, **settings).logits[0].chunk(2)[row])
+
+
+def test_images_in_a_packed_row():
+    fast, plain = twins(llava(target_modules=["fc1", "down_proj"]))
+    batch = with_images(2, 1)
+    want = torch.cat([alone(plain, name)(**batch).logits[row] for row, name in enumerate(NAMES)])
+    row = {
+        "input_ids": batch["input_ids"].view(1, -1),
+        "position_ids": torch.arange(24, device=DEVICE)[None] % 12,
+    }
+    assert_close(fast(**batch | row, use_cache=False, adapter_names=NAMES).logits[0], want)
+
+
+def qwen():
+    text = base_llama().config.to_diff_dict()
+    text = {key: text[key] for key in text if key.endswith(("_size", "_layers", "_heads"))}
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 2]}
+    tower = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 48}
+    tower |= {"patch_size": 2, "window_size": 8, "fullatt_block_indexes": [1]}
+    config = hf.Qwen2_5_VLConfig(
+        text_config=text, vision_config=tower, image_token_id=IMAGE, video_token_id=VIDEO
+    )
+    targets = ["qkv", "mlp.0", "mlp.2", "down_proj"]
+    return adapted(hf.Qwen2_5_VLForConditionalGeneration(config), (4, 4), target_modules=targets)
+
+
+def with_patches(*rows):
+    """Each row is a list of (placeholder, grid)."""
+    tokens, batch = randint(2, 100, 2, 20), {}
+    for row, items in enumerate(rows):
+        start = 1
+        for placeholder, (t, h, w) in items:
+            tokens[row, start : (start := start + t * h * w // 4)] = placeholder
+            start += 1
+    for placeholder, name, key in ((IMAGE, "image", "pixel_values"), (VIDEO, "video", "pixel_values_videos")):
+        if grids := [grid for items in rows for own, grid in items if own == placeholder]:
+            batch[f"{name}_grid_thw"] = grid = torch.tensor(grids, device=DEVICE)
+            batch[key] = randn(int(grid.prod(1).sum()), 24)
+    return {"input_ids": tokens, "mm_token_type_ids": (tokens == IMAGE) + 2 * (tokens == VIDEO), **batch}
+
+
+def test_packed_patches_follow_their_row():
+    plain = qwen()
+    fast = lora_fused.prepare(copy.deepcopy(plain))
+    assert_rows_are_their_own(
+        fast, plain, with_patches([(IMAGE, (1, 6, 6)), (IMAGE, (1, 2, 4))], [(IMAGE, (1, 4, 2))])
+    )
+    assert_rows_are_their_own(fast, plain, with_patches([(VIDEO, (2, 2, 2))], [(VIDEO, (1, 4, 6))]))
+    with pytest.raises(ValueError, match=r"visual\S* belongs to: the prompts' placeholders"):
+        fast(**with_patches([(VIDEO, (1, 2, 2))], [(IMAGE, (1, 2, 2))]), adapter_names=NAMES)
+
+
+def test_gemmas_images_follow_their_row():
+    text = {
+        "vocab_size": 131,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 1,
+        "head_dim": 8,
+    }
+    tower = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    tower |= {"image_size": 8, "patch_size": 2}
+    config = hf.Gemma3Config(
+        text_config=text, vision_config=tower, mm_tokens_per_image=4, image_token_index=IMAGE
+    )
+    base = hf.Gemma3ForConditionalGeneration(config)
+    nn.init.normal_(base.model.multi_modal_projector.mm_input_projection_weight)
+    fast, plain = twins(adapted(base, (4, 4), target_modules=["fc1", "down_proj"]))
+    assert_rows_are_their_own(fast, plain, with_images(2, 1))
+
+
+def test_images_whose_owners_cannot_be_known():
+    fast, _ = twins(llava(target_modules=["fc1", "down_proj"]))
+    batch = {**with_images(0, 2), "image_sizes": torch.full((2, 2), 8, device=DEVICE)}  # they might differ
     for call in (fast, lambda **batch: fast.generate(**batch, max_new_tokens=2)):
-        with pytest.raises(ValueError, match=rf"which row each token of \S*{target} belongs to"):
-            call(**uneven, adapter_names=NAMES)
-    assert_close(*(model(**uneven, adapter_names=["a1"] * 2).logits for model in (fast, plain)))
+        with pytest.raises(ValueError, match=r"which row each token of \S*fc1 belongs to"):
+            call(**batch, adapter_names=NAMES)
 
 
 def test_images_in_any_row_while_only_the_text_is_adapted():
@@ -87,7 +179,7 @@ def test_as_many_tokens_as_rows(rows):
 def test_a_refused_call_leaves_the_model_compiled():
     fast, plain = twins(llava(target_modules=["fc1", "down_proj"]))
     with pytest.raises(ValueError, match="belongs to"):
-        fast(**with_images(2, 0), adapter_names=NAMES)
+        fast(**with_images(2, 0), image_sizes=torch.full((2, 2), 8, device=DEVICE), adapter_names=NAMES)
     batch = {**with_images(1, 1), "adapter_names": NAMES}
     with lora_fused.capture() as report:
         fast(**batch)

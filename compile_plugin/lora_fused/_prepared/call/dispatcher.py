@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,20 +18,22 @@ from ..subclassing import plain_forward
 from . import caches, notices, router
 from .inventory import Inventory
 from .layers import LayerState, Refused
-from .mix import Mix, batch_size, names_in, read_mix, repeated, sequence_inputs
+from .mix import Mix, batch_size, names_in, read_call, repeated, sequence_inputs
 from .ownership import Ownership
 from .routing import Routing, in_force
 from .runner import Purpose, Runner, with_our_settings
 
 Kwargs = dict[str, Any]
+Inputs = tuple[Sequence[object], Kwargs]
 
 
 @dataclass
 class Call:
     mix: Mix | None
     tracer: frames.Tracer  # the user's own `torch.compile` around the model
-    inputs: tuple[Sequence[object], Kwargs]
+    inputs: Inputs
     generates: bool = False
+    owners: Tensor | None = None  # of each token, where sequences are packed
     is_settled: bool = False  # no code of the user's runs between its steps, so they share one routing
     eager: bool = False
     is_inside: bool = False  # the core or its backbone is running
@@ -39,6 +41,7 @@ class Call:
     generations: int = 0  # that are running; a logits processor may start another
     routings: dict[int, Routing] = field(default_factory=dict)  # by how often each row is repeated
     refusals: dict[LayerState, Refused] | None = None
+    towers: Collection[str] = ()  # for whose inputs the prompts show an owner
     layer_kwargs: dict[str, object] = field(default_factory=dict)
 
 
@@ -74,9 +77,11 @@ class Dispatcher:
             if self.calls and names is None and (module is self.core or not self.calls[-1].routings):
                 yield self.calls[-1]
                 return
-            mix = None if names is None else read_mix(names, batch_size(args, kwargs))
+            has_encoder = getattr(getattr(self.core, "config", None), "is_encoder_decoder", False)
+            may_pack = not generates and not has_encoder
+            mix, owners = (None, None) if names is None else read_call(names, args, kwargs, may_pack)
             reports = [(report, len(report.graphs)) for report in listening_reports()]
-            self.calls.append(Call(mix, tracer, (args, dict(kwargs)), generates))
+            self.calls.append(Call(mix, tracer, (args, dict(kwargs)), generates, owners))
             try:
                 with _recompiles.expected(), self._enabled_for(mix):
                     yield self.calls[-1]
@@ -124,29 +129,39 @@ class Dispatcher:
         if self._ownership.states is not inventory.states:
             self._ownership = Ownership(self.core, inventory.states)
         if call.mix and call.refusals is None:
-            call.refusals = self._ownership.refusals(call.mix, *call.inputs)
+            call.towers = self._ownership.of_media(call.owners, *call.inputs).keys()
+            call.refusals = self._ownership.refusals(
+                call.mix, call.towers, call.owners is not None, *call.inputs
+            )
         routing.own.update(call.refusals or {})  # type: ignore[arg-type]
         routing.layer_kwargs = call.layer_kwargs
         return routing
 
     @contextlib.contextmanager
-    def routed(self, call: Call, repeats: int = 1, gradients_last: bool = False) -> Iterator[Routing]:
-        routing = call.routings.get(repeats)
-        if routing is None or not call.is_settled or routing.all_by_peft:
-            routing = call.routings[repeats] = self._route(call, repeats, gradients_last)
+    def routed(
+        self, call: Call, repeats: int = 1, gradients_last: bool = False, inputs: Inputs | None = None
+    ) -> Iterator[Routing]:
+        kept = call.routings.get(repeats)
+        if kept is None or not call.is_settled or kept.all_by_peft:
+            kept = call.routings[repeats] = self._route(call, repeats, gradients_last)
+        routing = kept
+        if call.owners is not None or call.towers:
+            routing = self._ownership.spread(kept, call.owners, call.towers, *(inputs or call.inputs))
         with (
             in_force(routing),
             _without_fused_encoders(call.mix is not None and self._ownership.has_encoders),
         ):
             yield routing
+        kept.all_by_peft |= routing.all_by_peft
 
     def forward(
         self, call: Call, module: nn.Module, tracer: frames.Tracer, args: Sequence[object], kwargs: Kwargs
     ) -> object:
         """That of the core, or of its backbone."""
         gradients_last = not tracer and self.runner is not None and self.runner.gradients_last
-        with self.routed(call, _repeats(call, batch_size(args, kwargs)), gradients_last) as routing:
-            if call.mix and not call.generates:
+        repeats, is_by_row = _repeats(call, batch_size(args, kwargs)), call.owners is None
+        with self.routed(call, repeats, gradients_last, (args, kwargs)) as routing:
+            if call.mix and is_by_row and not call.generates:
                 self._ownership.try_other_rows(routing, module, args, kwargs)
             routing.sequences, was_by_peft = sequence_inputs(args, kwargs), routing.all_by_peft
             first_node, was_inside, call.is_inside = eager.next_autograd_node(), call.is_inside, True
@@ -158,7 +173,7 @@ class Dispatcher:
             self.notices.of_the_call(
                 "a scale or a switch changes during the forward, so PEFT's own code runs from there on"
             )
-        self._ownership.has_seen_rows |= call.mix is not None and len(call.mix) > 1
+        self._ownership.has_seen_rows |= is_by_row and call.mix is not None and len(call.mix) > 1
         if not call.is_settled:
             self.forgive_reads(call)
         if eager.next_autograd_node() != first_node and not call.generates:
@@ -214,7 +229,7 @@ def _without_fused_encoders(is_wanted: bool) -> Iterator[None]:
 
 def _repeats(call: Call, rows: int | None) -> int:
     """`generate` repeats each row for its beams and returned sequences."""
-    if call.mix is None or rows is None:
+    if call.mix is None or rows is None or call.owners is not None:
         return 1
     if rows % len(call.mix) or rows < call.most_rows:
         raise ValueError(

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from ..._compat import peft
 from ..kinds import kind_of
 from ..kinds.kind import Reason
-from ..kinds.rows import RowError, Rows
+from ..kinds.rows import RowError, Rows, Unit
 from ..subclassing import Mixin, extend, plain_class, restore, state_of
-from .mix import columns, is_weighted, only, repeated
+from .mix import Mix, columns, is_weighted, only, repeated
 from .routing import Routing, Shared, TracedState
 
 
@@ -57,15 +57,25 @@ def _mixed_by_peft(
     layer: nn.Module, routing: Routing, args: Sequence[Any], kwargs: Mapping[str, object]
 ) -> Tensor:
     assert routing.for_peft is not None
-    mix, x = routing.for_peft.mix, args[0]
-    mix = repeated(mix, routing.entries_in_each(len(mix), layer, x))
+    mix, (x, *others) = routing.for_peft.by_row(), args
+    each = routing.entries_in_each(len(mix), layer, x)
+    if routing.unit is not Unit.TOKENS:
+        return _by_rows(layer, repeated(mix, each), args, kwargs)
+    if routing.layer_kwargs or not isinstance(peft.base_of(layer), nn.Linear | nn.Embedding):
+        raise RowError(layer, "it keeps PEFT's own code, which takes no packed sequences")
+    tokens = x.shape[: x.dim() - x.is_floating_point()]
+    out = _by_rows(layer, mix, (x.reshape(len(mix), 1, *x.shape[len(tokens) :]), *others), kwargs)
+    return out.reshape(*tokens, -1)
+
+
+def _by_rows(layer: nn.Module, mix: Mix, args: Sequence[Any], kwargs: Mapping[str, object]) -> Tensor:
     if isinstance(layer, peft.Wrapper):
         mix = only(mix, peft.adapters_of(layer))  # the others use the original
 
     def forward(names: list[str]) -> Tensor:
         return peft.mixed_forward(plain_class(layer), layer, args, {**kwargs, "adapter_names": names})
 
-    parts = columns(mix)
+    parts, x = columns(mix), args[0]
     if len(parts) == 1 and not is_weighted(mix):
         return forward(parts[0][0])
     total = base = forward([peft.NO_ADAPTER] * len(mix))
@@ -108,8 +118,9 @@ class _Layer(Mixin):
             operands = routing.own.get(state, state.usual)
         if routing is None or "adapter_names" in kwargs:
             return self._plain_class.forward(self, *args, **kwargs)
+        rows = routing if routing.parts is None else routing.parts.get(state.part, routing)
         if operands is not None and (not routing.all_by_peft or isinstance(operands, (Refused, Untraced))):
-            out = operands.apply(self, routing, *args, **kwargs)
+            out = operands.apply(self, rows, *args, **kwargs)
             if out is not NotImplemented:
                 return out
         if isinstance(self, peft.LoraLayer):
@@ -119,7 +130,7 @@ class _Layer(Mixin):
         if not args:
             raise TypeError(f"adapter_names: PEFT's {type(self).__name__} needs its input by position")
         mixed = _mixed_by_peft_outside_graph if routing.for_peft.outside_graph else _mixed_by_peft
-        return mixed(self, routing, args, kwargs)
+        return mixed(self, rows, args, kwargs)
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
         if name == "scaling" or name in peft.SWITCHES:

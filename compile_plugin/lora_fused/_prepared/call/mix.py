@@ -3,11 +3,12 @@
 import math
 import numbers
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..._compat.peft import NO_ADAPTER
+from .packing import sequence_of_each_token
 
 Row = tuple[tuple[str, float], ...]
 Mix = list[Row]
@@ -31,6 +32,34 @@ def sequence_inputs(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Ten
         return ()
     values = (*args[:1], *map(kwargs.get, _SEQUENCE_INPUTS))
     return tuple(value for value in values if isinstance(value, Tensor) and value.dim() > 1)
+
+
+class Packed(NamedTuple):
+    """A mix, and which of its items each token uses."""
+
+    mix: Mix
+    owners: Tensor  # [rows, tokens], on the host
+
+
+def read_call(
+    adapter_names: object, args: Sequence[Any], kwargs: Mapping[str, Any], may_pack: bool
+) -> tuple[Mix | None, Tensor | None]:
+    """Its mix, and if that has an item for each packed sequence, the owner of each token."""
+    if isinstance(adapter_names, Packed):
+        return adapter_names
+    rows = batch_size(args, kwargs)
+    is_list = isinstance(adapter_names, Sequence) and not isinstance(adapter_names, str)
+    if not (may_pack and rows and is_list and (count := len(adapter_names)) != rows):  # type: ignore[arg-type]
+        return read_mix(adapter_names, rows), None
+    owners = sequence_of_each_token(rows, kwargs)
+    if owners is None or (sequences := int(owners[-1, -1]) + 1) == rows:
+        return read_mix(adapter_names, rows), None
+    if count != sequences:
+        raise ValueError(
+            f"adapter_names: expected its length to be the batch size ({rows}) or the number of packed "
+            f"sequences ({sequences}), got {count}"
+        )
+    return read_mix(adapter_names, sequences), owners
 
 
 def read_mix(adapter_names: object, rows: int | None) -> Mix | None:

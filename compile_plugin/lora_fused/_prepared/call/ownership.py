@@ -1,24 +1,29 @@
-"""Layers whose first axis may have the batch's size by chance, though its entries are not the rows."""
+"""Layers whose first axis is not the batch's rows, though it may have their number by chance."""
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ..._compat import eager, peft
-from ..kinds.rows import RowError
+from ..kinds.rows import RowError, Unit
 from ..subclassing import plain_forward
+from . import media
 from .layers import LayerState, Refused
 from .mix import Mix, only, sequence_inputs
+from .packing import kept_for_logits
 from .routing import ForPeft, Routing, in_force
 
 _PLACEHOLDER = re.compile(r"(image|img|video|audio|speech|media)\w*_token_(id|index)$")
 _IN_AN_EXPERT = re.compile(r"(^|\.)(local_)?experts\.(?!base_layer\.)[^.]+\.")
 _EXPERT = Refused("an expert gets a share of the tokens")
-_MEDIA = Refused("some rows hold no image, video or audio, so those are not one for each row")
+_MEDIA = Refused("the prompts' placeholders do not show whose each image, video or piece of audio is")
+_HEAD = "head"
 
 
 def _placeholders(config: object) -> Iterator[int]:
@@ -28,6 +33,24 @@ def _placeholders(config: object) -> Iterator[int]:
             yield value
         elif key in getattr(config, "sub_configs", ()):
             yield from _placeholders(value)
+
+
+def _parts(core: Any) -> dict[nn.Module, str]:
+    """The modules that may see other rows than the text does."""
+    if not isinstance(core, PreTrainedModel):
+        return {}
+    towers = {media.VISION: core.get_encoder("image"), media.AUDIO: core.get_encoder("audio")}
+    roots = {tower: part for part, tower in towers.items() if tower not in (core, core.base_model)}
+    if len(roots) == 1 and hasattr(core.base_model, "multi_modal_projector"):
+        roots[core.base_model.multi_modal_projector] = next(iter(roots.values()))
+    if (head := core.get_output_embeddings()) is not None:
+        roots[head] = _HEAD
+    return {module: part for root, part in roots.items() for _, module in peft.outer_modules(root)}
+
+
+def _tokens(args: Sequence[object], kwargs: Mapping[str, object]) -> Tensor | None:
+    tokens = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
+    return tokens if isinstance(tokens, Tensor) and not tokens.is_floating_point() else None
 
 
 @contextlib.contextmanager
@@ -57,27 +80,62 @@ class Ownership:
             heads = (module for module in core.children() if isinstance(module, peft.Wrapper))
             text |= {*heads, core.get_output_embeddings()}  # type: ignore[operator]
             self._beside_text = [state for state in states if state.layer not in text]
+        self._config, parts = getattr(core, "config", None), _parts(core) if states else {}
+        for state in states:
+            state.part = parts.get(state.layer, "")
+        self._adapted_parts = {state.part for state in states}
         self.has_seen_rows = False
         self.has_encoders = any(
             isinstance(m, nn.TransformerEncoderLayer) for _, m in peft.outer_modules(core)
         )
 
+    def of_media(
+        self, owners: Tensor | None, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> dict[str, media.Owners]:
+        """For the adapted towers. `owners` are those of the tokens, and None if each row is one sequence."""
+        towers, tokens = self._adapted_parts & media.towers_with_input(kwargs), _tokens(args, kwargs)
+        if not towers or tokens is None or tokens.dim() != 2:
+            return {}
+        if owners is None:
+            owners = torch.arange(len(tokens), device="cpu")[:, None].expand(tokens.shape)
+        found = media.owners_by_tower(self._config, tokens, owners, kwargs)
+        return {tower: own for tower, own in found.items() if tower in towers}
+
+    def spread(
+        self, routing: Routing, owners: Tensor | None, towers: Collection[str], args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> Routing:  # fmt: skip
+        """From a routing with a row for each item of the mix to one for the rows that each layer sees."""
+        unknown = media.towers_with_input(kwargs).intersection(towers)
+        parts = {tower: replace(routing, unit=Unit.UNKNOWN) for tower in unknown}
+        parts |= {tower: routing.spread(*own) for tower, own in self.of_media(owners, args, kwargs).items()}
+        if owners is None:
+            return replace(routing, parts=parts) if parts else routing
+        if _HEAD in self._adapted_parts:
+            kept = kept_for_logits(owners, kwargs.get("logits_to_keep"))
+            parts |= {} if kept is None else {_HEAD: routing.spread(kept, Unit.TOKENS)}
+        return replace(routing.spread(owners, Unit.TOKENS), parts=parts or None)
+
     def refusals(
-        self, mix: Mix, args: Sequence[object], kwargs: Mapping[str, object]
-    ) -> dict[LayerState, Refused]:
+        self, mix: Mix, towers: Collection[str], is_packed: bool, args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> dict[LayerState, Refused]:  # fmt: skip
+        """`towers` are those whose inputs' owners are known."""
         doubts = dict.fromkeys(self._experts, _EXPERT)
-        if self._beside_text and self._has_rows_without_media(args, kwargs):
-            doubts |= dict.fromkeys(self._beside_text, _MEDIA)
+        unowned = [state for state in self._beside_text if state.part not in towers]
+        if unowned and self._media_are_not_by_row(is_packed, args, kwargs):
+            doubts |= dict.fromkeys(unowned, _MEDIA)
         return {state: refusal for state, refusal in doubts.items() if len(set(only(mix, state.made_of))) > 1}
 
-    def _has_rows_without_media(self, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    def _media_are_not_by_row(
+        self, is_packed: bool, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> bool:
         """If every row has some, and a layer sees as many as there are rows, each row has just one."""
         others = [value for key, value in kwargs.items() if key not in ("inputs_embeds", "attention_mask")]
         if not any(isinstance(v, Tensor) and v.is_floating_point() for v in eager.leaves((args, others))):
             return False
-        tokens = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
-        if not isinstance(tokens, Tensor) or tokens.is_floating_point():
-            return kwargs.get("inputs_embeds") is not None
+        if is_packed or (tokens := _tokens(args, kwargs)) is None:
+            return is_packed or kwargs.get("inputs_embeds") is not None
         held = torch.stack([(tokens == token).any(-1) for token in self._placeholders])
         return bool((held.any(1) & ~held.all(1)).any())
 

@@ -4,7 +4,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from torch.autograd.graph import register_multi_grad_hook
 
 from ..._compat import eager
 from ..kinds.kind import Operands
-from ..kinds.rows import Rows
+from ..kinds.rows import Rows, Unit
 from ..store.slots import Copy, make_copies
 from ..store.watch import distrust_contents
 from .mix import Mix
@@ -27,6 +27,10 @@ class ForPeft(NamedTuple):
 
     mix: Mix
     outside_graph: bool  # tracing it would compile the whole model again for each mix
+    owners: Tensor | None = None  # the mix's item for each row, where the two differ
+
+    def by_row(self) -> Mix:
+        return self.mix if self.owners is None else [self.mix[i] for i in self.owners.tolist()]
 
 
 class TracedState:
@@ -34,6 +38,7 @@ class TracedState:
 
     def __init__(self, shared: "Shared") -> None:
         self.shared = shared
+        self.part = ""  # of the model, if that may see other rows than the text does
         self.usual: Operands | None = None  # None: PEFT's forward runs
         self.operands: Operands | None = None  # those of the call in progress
 
@@ -47,6 +52,23 @@ class Routing(Rows):
     all_by_peft: bool = False
     stacked: list[Tensor] = field(default_factory=list)  # the weights that a backward pass reads from stacks
     copies: list[Copy] = field(default_factory=list)  # what filled those stacks
+    parts: dict[str, "Routing"] | None = None  # for the parts of the model that see other rows
+
+    def spread(self, owners: Tensor, unit: Unit, sequences: tuple[Tensor, ...] = ()) -> "Routing":
+        """With a row for each of `owners`, which lie on the host and name this routing's rows."""
+        assert self.for_peft is not None
+        owners = index = owners.flatten()
+        if self.slots:
+            device = self.slots[0].device
+            index = (owners.pin_memory() if device.type == "cuda" else owners).to(device, non_blocking=True)
+        return replace(
+            self,
+            slots=tuple(each[index] for each in self.slots),
+            weights=self.weights and tuple(each[index] for each in self.weights),
+            sequences=sequences,
+            unit=unit,
+            for_peft=self.for_peft._replace(owners=owners),
+        )
 
 
 class Shared:

@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lora_fused_kernels.lora.gather_matmul import gather_matmul
 from lora_fused_kernels.lora.table import Format, aligned_like
 from lora_fused_kernels.routing import ERROR, route
 
@@ -22,9 +21,9 @@ from ..store.slots import Room, Use
 from ..store.stacks import Stack
 from ..store.watch import Snapshot
 from .kind import Operands, Reading, Reason, why_called
-from .linear import ByAddress, LinearOperands, Stacked, autocast_dtype
+from .linear import ByAddress, LinearOperands, Stacked, routed_product
 from .parameter import Parameter, is_plain_weight
-from .rows import Rows, scaled
+from .rows import Rows
 
 _OUTER = "lora_fused_outer"  # the keyword by which a wrapper hands its operands to the one inside
 
@@ -38,13 +37,6 @@ def _has_grouped_matmul(weight: Tensor) -> bool:
     return torch.cuda.get_device_capability(weight.device)[0] in (9, 10)
 
 
-def _product(
-    x: Tensor, bank: Tensor, entries: Tensor, dtype: torch.dtype, addend: Tensor | None = None
-) -> Tensor:
-    out_dtype = dtype if addend is None else addend.dtype
-    return gather_matmul(x, bank, entries, None, addend, 1.0, 0, bank.shape[1], dtype, out_dtype)
-
-
 def _base(experts: Any, name: str, x: Tensor, ids: Tensor, is_grouped: bool) -> Tensor:
     """For choices that are sorted by their experts' `ids`."""
     weight = getattr(experts, name)
@@ -53,7 +45,7 @@ def _base(experts: Any, name: str, x: Tensor, ids: Tensor, is_grouped: bool) -> 
         ends = (ids <= torch.arange(len(weight), device=ids.device)[:, None]).sum(1).int()
         out: Tensor = F.grouped_mm(x, weight.mT, offs=ends)
     else:
-        out = _product(x, weight, ids, weight.dtype)
+        out = routed_product(x, weight, ids, weight.dtype)
     return out + getattr(experts, f"{name}_bias")[ids].to(out.dtype) if experts.has_bias else out
 
 
@@ -63,12 +55,6 @@ def _add(
     if isinstance(adapters, Stacked):
         a, b, experts = adapters.a.flatten(0, 1), adapters.b.flatten(0, 1), adapters.a.shape[1]
         adapters = Stacked(a, b, adapters.scales.repeat_interleave(experts), 0.0)
-        if (
-            not torch.compiler.is_compiling()
-        ):  # with no pass, plain PyTorch would copy a matrix for each choice
-            dtype, entries = autocast_dtype(a.dtype, x.device), entries.int()
-            low = _product(x, a, entries, dtype) * scaled(adapters.scales, entries, weights)[:, 0]
-            return _product(low, b, entries, dtype, total)
     return adapters.add(total[:, None], x[:, None], entries, weights).squeeze(1)
 
 

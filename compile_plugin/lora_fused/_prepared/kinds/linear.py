@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lora_fused_kernels.library import uses_triton
+from lora_fused_kernels.lora.gather_matmul import gather_matmul
 from lora_fused_kernels.lora.problem import MAX_FUSED_RANK
 from lora_fused_kernels.lora.projection import add_adapters
 from lora_fused_kernels.lora.table import Format
@@ -26,6 +27,11 @@ from .rows import Rows, own, scaled
 def autocast_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     is_cast = torch.is_autocast_enabled(device.type) and dtype != torch.float64
     return torch.get_autocast_dtype(device.type) if is_cast else dtype
+
+
+def routed_product(x: Tensor, bank: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
+    """Each token times its slot's [out, in] matrix."""
+    return gather_matmul(x, bank, slots.int(), None, None, 1.0, 0, bank.shape[1], dtype, dtype)
 
 
 @dataclass(eq=False, slots=True)
@@ -64,6 +70,11 @@ class Stacked:
         return (tokens * torch.where(keep, 1 / (1 - rate), 0)).to(tokens.dtype)
 
     def delta(self, tokens: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
+        # With no pass to fuse it, plain PyTorch would copy a matrix for each token.
+        if tokens.shape[1] == 1 and not torch.compiler.is_compiling():
+            dtype = autocast_dtype(self.a.dtype, tokens.device)
+            low = routed_product(tokens[:, 0], self.a, slots, dtype)
+            return routed_product(low, self.b, slots, dtype)[:, None] * scaled(self.scales, slots, weights)
         return tokens @ own(self.a, slots).mT @ own(self.b, slots).mT * scaled(self.scales, slots, weights)
 
     def add(self, total: Tensor, tokens: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:

@@ -1,5 +1,6 @@
 """Which row of the batch each token of a layer's input belongs to, and which adapters that row uses."""
 
+import enum
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +15,16 @@ class RowError(ValueError):
         super().__init__(f"adapter_names: cannot tell which row each token of {where} belongs to: {cause}")
 
 
+class Unit(enum.Enum):
+    """What counts as a row, in the words of an error."""
+
+    ROWS = "the batch on its first axis, {} rows"
+    TOKENS = "the {} tokens of the packed sequences"
+    MEDIA = "the {} images, videos or pieces of audio on its first axis"
+    PATCHES = "on its first axis the patches of {} placeholders"
+    UNKNOWN = "an input whose images, videos or audio match the placeholders of its {} prompts"
+
+
 @dataclass(eq=False)
 class Rows:
     """With one row, it holds for the whole batch."""
@@ -21,25 +32,34 @@ class Rows:
     slots: tuple[Tensor, ...]  # each row's first adapter, then its second, ...; -1 is none
     weights: tuple[Tensor, ...] | None = None
     sequences: tuple[Tensor, ...] = ()  # the call's inputs whose tokens a layer may fold into the batch
+    unit: Unit = Unit.ROWS
 
     def entries_in_each(self, count: int, layer: nn.Module, x: Tensor) -> int:
         """How many of x's leading entries belong to each of so many rows."""
-        if count == 1 or (x.dim() and x.shape[0] == count):
-            return x.shape[0] // count
-        for sequence in self.sequences:
-            if x.dim() == 1 + x.is_floating_point() and x.shape[0] == count * sequence.shape[1]:
-                return sequence.shape[1]
-        shape = tuple(x.shape)
-        raise RowError(
-            layer, f"its input has shape {shape}; expected the batch on its first axis, {count} rows"
-        )
+        unit, axes = self.unit, x.dim() - x.is_floating_point()
+        if count == 1:
+            return x.shape[0]
+        if unit is Unit.TOKENS:
+            if axes in (1, 2) and x.shape[0] * (x.shape[1] if axes == 2 else 1) == count:
+                return 1
+        elif unit is Unit.PATCHES:
+            if x.is_floating_point() and x.shape[0] % count == 0:
+                return x.shape[0] // count
+        elif unit is not Unit.UNKNOWN and x.dim():
+            if x.shape[0] == count:
+                return 1
+            for sequence in self.sequences:
+                if (axes == 1 or unit is Unit.MEDIA) and x.shape[0] == count * sequence.shape[1]:
+                    return sequence.shape[1]
+        raise RowError(layer, f"its input has shape {tuple(x.shape)}; expected {unit.value.format(count)}")
 
     def split(self, layer: nn.Module, x: Tensor) -> Tensor:
         """[rows, tokens] for tokens, and [rows, tokens, features] for activations."""
         count = self.slots[0].shape[0]
         if count != 1:
             self.entries_in_each(count, layer, x)
-        return x.reshape(count, -1, x.shape[-1]) if x.is_floating_point() else x.reshape(count, -1)
+        length = 1 if self.unit is Unit.TOKENS and count != 1 else -1
+        return x.reshape(count, length, x.shape[-1]) if x.is_floating_point() else x.reshape(count, length)
 
     def columns(self, device: torch.device) -> list[tuple[Tensor, Tensor | None]]:
         """The slots and the weights of each row's first adapter, then of its second, ..."""
