@@ -17,7 +17,7 @@ from support import DEVICE, QUICK, assert_close, needs_compiled_checkpoints
 STEPS = 4
 
 
-def trainer_for(kind, model, folder):
+def trainer_for(kind, model, folder, **columns):
     rows = torch.randint(1, 131, (16, 6), generator=torch.Generator().manual_seed(0)).tolist()
     settings = {
         "max_steps": STEPS,
@@ -31,7 +31,7 @@ def trainer_for(kind, model, folder):
         "gradient_accumulation_steps": 2,
         "use_cpu": DEVICE == "cpu",
     }
-    data = [{"input_ids": row, "labels": row} for row in rows]
+    data = [{"input_ids": row, "labels": row, **columns} for row in rows]
     if kind == "Trainer":
         arguments = transformers.TrainingArguments(folder, gradient_checkpointing=True, **settings)
         return transformers.Trainer(model, arguments, train_dataset=data)
@@ -99,3 +99,28 @@ def test_the_plain_backend_says_why_it_is_shut_out(settings, cause):
         pytest.skip("in these releases, DoRA does not break the graph")
     told = [each for each in caught if re.search(f"{cause}.*lora_fused.compile", str(each.message))]
     assert len(told) == sum(cause in each.reason for each in report.declined) == 1
+
+
+@pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
+def test_a_column_of_names_that_a_trainer_drops_is_refused(kind, tmp_path):
+    model = lora_fused.prepare(llama((4, 4)))
+    with pytest.raises(ValueError, match=f"the dataset has this column, but {kind} drops it"):
+        trainer_for(kind, model, tmp_path, adapter_names="a1").train()
+
+
+@pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
+def test_a_collator_that_keeps_the_names_trains_those_adapters(kind, tmp_path):
+    model = lora_fused.prepare(llama((4, 4)))
+    model.base_model.set_adapter(["a0", "a1"])
+    trainer, before = (
+        trainer_for(kind, model, tmp_path, adapter_names="a1"),
+        copy.deepcopy(model.state_dict()),
+    )
+    trainer.args.remove_unused_columns, collate = False, trainer.data_collator
+    trainer.data_collator = lambda rows: {
+        **collate(rows),
+        "adapter_names": [r["adapter_names"] for r in rows],
+    }
+    trainer.train()
+    changed = {key for key, weight in model.state_dict().items() if not torch.equal(weight, before[key])}
+    assert changed == {key for key in before if ".a1." in key}

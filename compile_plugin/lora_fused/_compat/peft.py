@@ -71,6 +71,10 @@ def base_of(module: nn.Module) -> nn.Module:
     return module.original_module if isinstance(module, Wrapper) else module
 
 
+def works_by_token(layer: nn.Module) -> bool:
+    return isinstance(base_of(layer), nn.Linear | nn.Embedding)
+
+
 def adapters_of(layer: TunerLayer | Wrapper) -> set[str]:
     return set(layer._get_available_adapters())
 

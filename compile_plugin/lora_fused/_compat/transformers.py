@@ -1,7 +1,7 @@
 """What we rely on in transformers beyond its public API. `hosts` also extends the methods named here."""
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import transformers
@@ -94,8 +94,3 @@ def cache_layers_in(values: Iterable[object]) -> list[CacheLayer | None]:
     """None stands for those of a cache that has yet to make them."""
     caches = (value for value in values if isinstance(value, Cache))
     return [layer for cache in caches for half in halves_of(cache) for layer in half.layers or [None]]
-
-
-def is_continuous_batch(kwargs: Mapping[str, object]) -> bool:
-    """Whether a forward's arguments are a step of continuous batching."""
-    return "write_index" in kwargs and "read_index" in kwargs

@@ -190,24 +190,3 @@ def test_weights_that_a_logits_processor_rebinds():
         return generated_logits(model, logits_processor=[rebind])
 
     assert_same_steps(steps)
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_continuous_batching_runs_the_active_adapter_and_refuses_others():
-    paging = {
-        "continuous_batching_config": transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=32)
-    }
-    config = transformers.GenerationConfig(max_new_tokens=3, do_sample=False, eos_token_id=-1, pad_token_id=0)
-    (fast, plain), prompts = twins(small()), [[5, 9, 7, 3]]
-    tokens = torch.tensor(prompts, device=DEVICE)
-    paged = {"input_ids": tokens, "max_new_tokens": 3, "cache_implementation": "paged", **paging}
-    assert torch.equal(fast.generate(**paged).flatten(), plain.generate(tokens, max_new_tokens=3).flatten())
-    manager = fast.init_continuous_batching(config, **paging)
-    for call in (
-        lambda: fast.generate(**paged, adapter_names=["a1"]),
-        lambda: fast.generate_batch(prompts, config, **paging, adapter_names=["a1"]),
-        lambda: manager.add_request(prompts[0], adapter_name="a1"),
-        lambda: manager.add_requests(prompts, adapter_names=["a1"]),
-    ):
-        with pytest.raises(ValueError, match="continuous batching cannot give a request its own adapter"):
-            call()

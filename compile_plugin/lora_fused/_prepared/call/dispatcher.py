@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from ..subclassing import plain_forward
 from . import caches, notices, router
 from .inventory import Inventory
 from .layers import LayerState, Refused
-from .mix import Mix, batch_size, names_in, read_call, repeated, sequence_inputs
+from .mix import Mix, Packed, batch_size, names_in, read_call, repeated, sequence_inputs
 from .ownership import Ownership
 from .routing import Routing, in_force
 from .runner import Purpose, Runner, with_our_settings
@@ -45,6 +46,11 @@ class Call:
     layer_kwargs: dict[str, object] = field(default_factory=dict)
 
 
+class Server(Protocol):
+    def rows_in_use(self) -> Mix:
+        """Those of the requests that it has yet to finish."""
+
+
 class Dispatcher:
     """What a prepared model holds. Calls take turns, since they share CUDA graphs and cache memory."""
 
@@ -59,6 +65,7 @@ class Dispatcher:
         self.lock = threading.RLock()
         self.calls: list[Call] = []  # all of the thread that holds the lock
         self.disabling: list[int] = []  # the threads that are inside `disable_adapter()`
+        self.servers: weakref.WeakSet[Server] = weakref.WeakSet()
         self._ownership = Ownership(self.core, [])
 
     @contextlib.contextmanager
@@ -82,6 +89,7 @@ class Dispatcher:
             mix, owners = (None, None) if names is None else read_call(names, args, kwargs, may_pack)
             reports = [(report, len(report.graphs)) for report in listening_reports()]
             self.calls.append(Call(mix, tracer, (args, dict(kwargs)), generates, owners))
+            self.calls[-1].eager = isinstance(names, Packed)  # a paged cache breaks the graph in each layer
             try:
                 with _recompiles.expected(), self._enabled_for(mix):
                     yield self.calls[-1]

@@ -61,7 +61,7 @@ def _mixed_by_peft(
     each = routing.entries_in_each(len(mix), layer, x)
     if routing.unit is not Unit.TOKENS:
         return _by_rows(layer, repeated(mix, each), args, kwargs)
-    if routing.layer_kwargs or not isinstance(peft.base_of(layer), nn.Linear | nn.Embedding):
+    if routing.layer_kwargs or not peft.works_by_token(layer):
         raise RowError(layer, "it keeps PEFT's own code, which takes no packed sequences")
     tokens = x.shape[: x.dim() - x.is_floating_point()]
     out = _by_rows(layer, mix, (x.reshape(len(mix), 1, *x.shape[len(tokens) :]), *others), kwargs)

@@ -48,6 +48,10 @@ def _parts(core: Any) -> dict[nn.Module, str]:
     return {module: part for root, part in roots.items() for _, module in peft.outer_modules(root)}
 
 
+def takes_packed_rows(state: LayerState, is_by_peft: bool) -> bool:
+    return not _IN_AN_EXPERT.search(state.path) and (not is_by_peft or peft.works_by_token(state.layer))
+
+
 def _tokens(args: Sequence[object], kwargs: Mapping[str, object]) -> Tensor | None:
     tokens = args[0] if args else kwargs.get("input_ids", kwargs.get("inputs"))
     return tokens if isinstance(tokens, Tensor) and not tokens.is_floating_point() else None

@@ -31,7 +31,7 @@ def route(inventory: Inventory, mix: Mix | None, manner: Manner, inputs: object)
     inventory.keep_up(() if manner.all_by_peft else None if mix is None else names_in(mix))
     routing = Routing((), shared=inventory.shared, all_by_peft=manner.all_by_peft)
     if mix is not None:
-        _check(inventory, mix)
+        check(inventory, mix)
         routing.for_peft = ForPeft(mix, manner.may_break)
     for state in inventory.unrouted:
         if peft.rewrites_weights(plain_class(state.layer)) and not manner.must_not_break:
@@ -92,7 +92,7 @@ def _upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) -
     return pinned.to(device, non_blocking=True)
 
 
-def _check(inventory: Inventory, mix: Mix) -> None:
+def check(inventory: Inventory, mix: Mix) -> None:
     check_names(mix, inventory.adapters)
     if inventory.mix_refusal:
         raise ValueError(f"adapter_names: {inventory.mix_refusal}")

@@ -71,6 +71,7 @@ def _check(model: nn.Module) -> None:
 def unprepare(model: nn.Module) -> None:
     if isinstance(dispatcher := state_of(model), Dispatcher):
         with dispatcher.lock:
+            continuous_batching.refuse_while_in_use(dispatcher, "unprepare")
             dispatcher.inventory.release()
             for module in dispatcher.chain:
                 restore(module)
@@ -88,6 +89,8 @@ def _enter(
     dispatcher: Dispatcher | None = state_of(module)  # accelerate's wrapper of a method outlives `unprepare`
     if dispatcher is None or continuous_batching.takes(kwargs):
         return frames.call_traced(tracer, plain, (module, *args), kwargs)
+    if module is dispatcher.model and not dispatcher.calls and kwargs.get("adapter_names") is None:
+        trainers.refuse_dropped_names(module.training)
     with dispatcher.entered(tracer, module, args, kwargs, generates=method == "generate") as call:
         if module is dispatcher.core and method == "generate":
             return generate.run(dispatcher, call, plain, args, kwargs)
@@ -124,6 +127,9 @@ def _in_turn(plain: Method, name: str) -> Method:
         if torch.compiler.is_dynamo_compiling():
             return plain(self, *args, **kwargs)
         with (dispatcher := self._lora_fused).lock:
+            if name.startswith(("delete", "merge", "unload")):
+                deleted = eager.leaves((args, kwargs)) if name.startswith("delete") else None
+                continuous_batching.refuse_while_in_use(dispatcher, name, deleted)
             result = plain(self, *args, **kwargs)
             if name.startswith("delete") and state_of(dispatcher.model) is dispatcher:
                 dispatcher.inventory.keep_up(())  # which lets go of its memory
@@ -157,7 +163,7 @@ _CHANGES = {
         (
             "set_adapter", "set_adapters", "delete_adapter", "delete_adapters", "merge_adapter",
             "unmerge_adapter", "disable_adapter_layers", "enable_adapter_layers", "disable_adapters",
-            "enable_adapters",
+            "enable_adapters", "unload", "merge_and_unload",
         ),
         _in_turn,
     ),

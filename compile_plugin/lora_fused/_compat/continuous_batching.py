@@ -1,0 +1,127 @@
+"""The places in transformers' continuous batching that learn of a request's adapter. None is public."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
+
+from . import private, require
+
+_FOLDER = "transformers.generation.continuous_batching"
+_BUILD = "_build_cache_and_batch_processor"
+# A CUDA graph would replay the addresses of adapters that are gone, and its memory pool would overwrite ours.
+_IN_PYTHON = {
+    "use_cuda_graph_varlen": False, "use_cuda_graph_decode": False, "mem_pool": None,
+    "_compiled_varlen": None, "_compiled_decode": None,
+}  # fmt: skip
+_NEEDED = {
+    "continuous_api:ContinuousBatchingManager": (_BUILD,),
+    "cache:PagedAttentionCache": ("search_prefix_match", "mark_complete_blocks"),
+    "scheduler:Scheduler": ("add_waiting_request",),
+    "model_runner:ModelRunner": ("compute_batch",),
+    "input_outputs:ContinuousBatchingIOs": ("prepare_batch_tensors",),
+    "cb_logits_processors:ContinuousBatchingLogitsProcessorList": ("check_kwargs",),
+}
+
+Notes = dict[
+    str, Any
+]  # a request's `logit_processor_kwargs`, which its forks and restarts are given copies of
+
+
+class Listener(Protocol):
+    def admitted(self, notes: Notes) -> None: ...
+
+    def first_token(self, notes: Notes, token: int, is_starting: bool) -> int:
+        """What the prefix cache is to take the request's first token for. All its hashes chain from that."""
+
+    def step(
+        self, batch: list[tuple[Notes, int]], inputs: dict[str, Any], run: Callable[[bool], None]
+    ) -> None:
+        """Each request with its number of tokens. `run(True)` runs in Python, and takes added inputs."""
+
+
+def check() -> None:
+    for path, names in _NEEDED.items():
+        require(private(f"{_FOLDER}.{path}"), "transformers", *names)
+
+
+def is_known() -> bool:
+    """If not, requests that name no adapter still run."""
+    try:
+        check()
+    except RuntimeError:
+        return False
+    return True
+
+
+def is_step(kwargs: Mapping[str, object]) -> bool:
+    """Whether a forward's arguments are those of a step."""
+    return "write_index" in kwargs and "read_index" in kwargs
+
+
+def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """For this object alone. The wrapper is given the plain method first."""
+    setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
+
+
+def unfinished(manager: Any) -> Iterator[Notes]:
+    """Those that the scheduler holds."""
+    if (processor := manager.batch_processor) is not None:
+        held = processor.scheduler.waiting_requests, processor.scheduler.active_requests
+        # Twice, since the loop's thread may move one between the two.
+        yield from (state.logit_processor_kwargs for states in held * 2 for state in list(states.values()))
+
+
+def listen(manager: Any, listener: Listener, key: str) -> None:
+    """`key` is the listener's own among a request's notes."""
+
+    def build(plain: Callable[..., Any], *args: object) -> object:
+        _listen_to_processor(processor := plain(*args), listener)
+        return processor
+
+    wrap(manager, _BUILD, build)
+    wrap(
+        manager.logit_processor,
+        "check_kwargs",
+        lambda plain, own: plain({k: own[k] for k in own if k != key}),
+    )
+
+
+def _listen_to_processor(processor: Any, listener: Listener) -> None:
+    scheduler, runner = processor.scheduler, processor.model_runner
+    batch: list[tuple[Notes, int]] = []
+    require(runner, "transformers", *_IN_PYTHON)
+
+    def admit(plain: Callable[..., None], state: Any) -> None:
+        plain(state)
+        listener.admitted(state.logit_processor_kwargs)
+
+    def search(plain: Callable[..., int], request_id: str, tokens: list[int]) -> int:
+        notes = scheduler.waiting_requests[request_id].logit_processor_kwargs
+        return plain(request_id, [listener.first_token(notes, t, True) for t in tokens[:1]] + tokens[1:])
+
+    def mark(plain: Callable[..., None], state: Any, blocks: object) -> None:
+        if blocks:
+            state, (first, *others) = copy.copy(state), state.initial_tokens
+            state.initial_tokens = [listener.first_token(state.logit_processor_kwargs, first, False), *others]
+        plain(state, blocks)
+
+    def prepare(
+        plain: Callable[..., None], requests_in_batch: list[Any], *args: object, **kwargs: object
+    ) -> None:
+        batch[:] = [(each.state.logit_processor_kwargs, each.query_length) for each in requests_in_batch]
+        plain(requests_in_batch, *args, **kwargs)
+
+    def compute(_: object, model: object, inputs: dict[str, Any]) -> None:
+        def run(in_python: bool) -> None:
+            own = copy.copy(runner) if in_python else runner
+            vars(own).update(_IN_PYTHON if in_python else {})
+            type(runner).compute_batch(own, model, inputs)
+
+        listener.step(batch, inputs, run)
+
+    wrap(scheduler, "add_waiting_request", admit)
+    wrap(processor.cache, "search_prefix_match", search)
+    wrap(processor.cache, "mark_complete_blocks", mark)
+    wrap(processor.inputs_and_outputs, "prepare_batch_tensors", prepare)
+    wrap(runner, "compute_batch", compute)
