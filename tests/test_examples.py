@@ -9,6 +9,7 @@ import tokenizers
 import torch
 import transformers
 from peft import PeftModel
+from safetensors.torch import save_file
 
 import lora_fused
 from peft_models import alone, base_llama, small
@@ -51,3 +52,15 @@ def test_sweep(base, tmp_path, monkeypatch):
     trained = PeftModel.from_pretrained(base, tmp_path / "out/rank_4")
     trained.load_adapter(tmp_path / "out/rank_16", "wide")
     assert all(weight.any() for name, weight in trained.named_parameters() if "lora_B" in name)
+
+
+def test_diffusion(tmp_path, monkeypatch):
+    pipelines = pytest.importorskip("tiny_pipelines")
+    tiny = pipelines.Tiny(pipelines.sdxl)
+    tiny.stock.save_pretrained(tmp_path / "pipe")
+    save_file(tiny.lora(4), tmp_path / "ink.safetensors")
+    monkeypatch.chdir(tmp_path)
+    with lora_fused.capture() as report:
+        run("diffusion.py", monkeypatch, "pipe", "1 2", "ink.safetensors")
+    assert report.counts["lora"] == 8
+    assert Path("__base__.png").read_bytes() != Path("lora_0.png").read_bytes()

@@ -83,8 +83,11 @@ class Inventory:
 
     def keep_up(self, names: Collection[str] | None, quietly: bool = False) -> None:
         """With the layers, and with these adapters. None stands for those that apply without a mix."""
+        quietly |= not self.states  # the first layers always compile
         if self._tree is None or not self._tree.holds():
             self._list_layers()
+        if not self.states:
+            self.device = next((each.device for each in self._model.parameters()), self.device)
         for state in self._layers.changed():
             self._read_layer(state)
         if self._is_stale:

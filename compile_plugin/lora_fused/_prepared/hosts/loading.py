@@ -5,7 +5,7 @@ such as PiSSA has already changed the base weights.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,19 +18,22 @@ from ..subclassing import state_of
 _loading: set[Dispatcher] = set()  # `load_adapter` calls `add_adapter`
 
 
+def name_in(args: Sequence[object], kwargs: Mapping[str, object]) -> str:
+    """Of the adapter that a method with these arguments loads."""
+    name = kwargs.get("adapter_name", args[1] if args[1:] else "default")
+    return name if isinstance(name, str) else ""
+
+
 def undoable(plain: Callable[..., object], method_name: str) -> Callable[..., object]:
     def method(self: nn.Module, *args: object, **kwargs: object) -> object:
         dispatcher: Dispatcher = state_of(self)
-        name = kwargs.get("adapter_name", args[1] if args[1:] else "default")
         with dispatcher.lock, contextlib.ExitStack() as stack:
             if torch.is_inference_mode_enabled() and not any(map(Tensor.is_inference, self.parameters())):
                 stack.enter_context(torch.inference_mode(False))  # or the new weights would fail the guards
             if dispatcher not in _loading:
                 _loading.add(dispatcher)
                 stack.callback(_loading.remove, dispatcher)
-                stack.enter_context(
-                    _undone_on_failure(dispatcher.model, name if isinstance(name, str) else "")
-                )
+                stack.enter_context(undone_on_failure(dispatcher.model, name_in(args, kwargs)))
             result = plain(self, *args, **kwargs)
         if method_name.startswith("load"):
             with dispatcher.lock:
@@ -64,8 +67,12 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
     )
 
 
+def _ids(container: Any) -> list[int]:
+    return list(map(id, [*container, *container.values()] if isinstance(container, dict) else container))
+
+
 @contextlib.contextmanager
-def _undone_on_failure(model: nn.Module, name: str) -> Iterator[None]:
+def undone_on_failure(model: nn.Module, name: str) -> Iterator[None]:
     attributes = [vars(module) for module in _modules_that_may_change(model, name)]
     held: list[Any] = [
         *attributes,
@@ -88,6 +95,8 @@ def _undone_on_failure(model: nn.Module, name: str) -> Iterator[None]:
             yield
     except BaseException:
         for container, before in containers:
+            if _ids(container) == _ids(before):  # diffusers' configs refuse to be written
+                continue
             container.clear()
             (container.extend if isinstance(container, list) else container.update)(before)
         for module, training in modes:

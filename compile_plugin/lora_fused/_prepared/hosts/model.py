@@ -56,7 +56,7 @@ def _has_lora(model: nn.Module) -> bool:
 
 
 def _check(model: nn.Module) -> None:
-    if not _has_lora(model):
+    if not _has_lora(model) and not diffusers.takes_loras_later(model):
         raise ValueError(f"model: expected LoRA layers from PEFT, and this {type(model).__name__} has none")
     for module in peft.down_to_core(model):
         if has_own_forward(module):
@@ -91,11 +91,13 @@ def _enter(
         return frames.call_traced(tracer, plain, (module, *args), kwargs)
     if module is dispatcher.model and not dispatcher.calls and kwargs.get("adapter_names") is None:
         trainers.refuse_dropped_names(module.training)
+    if module is dispatcher.model and kwargs.get("adapter_names") is None:
+        diffusers.add_names(module, args, kwargs)
     with dispatcher.entered(tracer, module, args, kwargs, generates=method == "generate") as call:
         if module is dispatcher.core and method == "generate":
             return generate.run(dispatcher, call, plain, args, kwargs)
         if module is dispatcher.core:
-            with diffusers.scaled_as_asked(module, kwargs):
+            with diffusers.scaled_as_asked(module, kwargs, call.mix is not None):
                 return dispatcher.forward(call, module, tracer or call.tracer, args, kwargs)
         configs = module.peft_config.values()  # type: ignore[operator]
         if call.mix is not None and any(getattr(each, "alora_invocation_tokens", None) for each in configs):
@@ -131,7 +133,7 @@ def _in_turn(plain: Method, name: str) -> Method:
                 deleted = eager.leaves((args, kwargs)) if name.startswith("delete") else None
                 continuous_batching.refuse_while_in_use(dispatcher, name, deleted)
             result = plain(self, *args, **kwargs)
-            if name.startswith("delete") and state_of(dispatcher.model) is dispatcher:
+            if name.startswith(("delete", "unload")) and state_of(dispatcher.model) is dispatcher:
                 dispatcher.inventory.keep_up(())  # which lets go of its memory
         return result
 
@@ -163,7 +165,7 @@ _CHANGES = {
         (
             "set_adapter", "set_adapters", "delete_adapter", "delete_adapters", "merge_adapter",
             "unmerge_adapter", "disable_adapter_layers", "enable_adapter_layers", "disable_adapters",
-            "enable_adapters", "unload", "merge_and_unload",
+            "enable_adapters", "unload", "merge_and_unload", "unload_lora",
         ),
         _in_turn,
     ),
@@ -211,7 +213,7 @@ class _Model(_Copyable):
     def __delattr__(self: Any, name: str) -> None:
         plain_class(self).__delattr__(self, name)
         # The last step of `merge_and_unload` and `unload`, but also of deleting the last adapter.
-        if name == "peft_config" and not _has_lora(self):
+        if name == "peft_config" and not _has_lora(self) and not diffusers.takes_loras_later(self):
             unprepare(self)
 
     def _replicate_for_data_parallel(self: Any) -> nn.Module:

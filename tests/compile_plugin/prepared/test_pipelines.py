@@ -1,0 +1,145 @@
+"""diffusers pipelines, beside their stock twins."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+
+import lora_fused
+from graph_runs import no_compile
+from support import LENIENT, QUICK, assert_close
+
+tiny_pipelines = pytest.importorskip("tiny_pipelines")  # it imports diffusers
+Tiny, flux, sdxl, wan = (getattr(tiny_pipelines, name) for name in ("Tiny", "flux", "sdxl", "wan"))
+every_pipeline = pytest.mark.parametrize("build", [flux, pytest.param(sdxl, marks=pytest.mark.slow), wan])
+
+
+def compiled(tiny, options=QUICK):
+    return lora_fused.compile(copy.deepcopy(tiny.stock), max_adapters=4, max_rank=8, options=options)
+
+
+def loading(file, name, **settings):
+    return lambda pipe: pipe.load_lora_weights(dict(file), adapter_name=name, **settings)
+
+
+def alone(tiny, item):
+    weights = {item: 1.0} if isinstance(item, str) else item
+    pipe = copy.deepcopy(tiny.stock)
+    pipe.disable_lora() if item == "__base__" else pipe.set_adapters(list(weights), list(weights.values()))
+    return tiny.run(pipe)
+
+
+@every_pipeline
+@pytest.mark.filterwarnings("error:lora_fused")
+def test_loras_come_and_go(build):
+    tiny = Tiny(build)
+    pipe, ink, oil = compiled(tiny), tiny.lora(4, with_text=True), tiny.lora(8)
+
+    def rewrites_after(step):
+        step(tiny.stock), step(pipe)
+        with lora_fused.capture() as report:
+            assert_close(tiny.run(pipe), tiny.run(tiny.stock), 1e-3)
+        return report.counts["lora"] if report.graphs else None
+
+    assert rewrites_after(lambda _: None) == 0
+    assert rewrites_after(loading(ink, "ink")) >= 7
+    assert rewrites_after(loading(oil, "oil")) is None
+    assert rewrites_after(lambda p: p.set_adapters(["ink", "oil"], [0.5, 0.7])) >= 7
+    for step in (
+        lambda p: p.set_adapters(["oil", "ink"], [0.1, -0.9]),
+        lambda p: p.disable_lora(),
+        lambda p: p.enable_lora(),
+        lambda p: (p.set_adapters("oil"), p.delete_adapters("ink")),
+        loading(tiny.lora(8), "oil", hotswap=True),
+        lambda p: p.fuse_lora(lora_scale=0.5),
+        lambda p: p.unfuse_lora(),
+        lambda p: p.unload_lora_weights(),
+        loading(oil, "again"),
+        lambda p: p.delete_adapters("again"),
+        loading(ink, "last"),
+    ):
+        assert rewrites_after(step) is None
+    with no_compile():
+        tiny.run(pipe)
+
+
+@every_pipeline
+def test_each_prompt_has_its_own_mix(build):
+    tiny = Tiny(build)
+    pipe = compiled(tiny)
+    for step in (loading(tiny.lora(4, with_text=True), "ink"), loading(tiny.lora(8), "oil")):
+        step(tiny.stock), step(pipe)
+    for names in (["ink", "oil"], ["__base__", "ink"], ["oil", {"ink": 0.5, "oil": -0.8}]):
+        want = [alone(tiny, item).chunk(2)[prompt] for prompt, item in enumerate(names)]
+        assert_close(tiny.run(pipe, adapter_names=names), torch.cat(want), 1e-3)
+    with no_compile():
+        tiny.run(pipe, adapter_names=["oil", "ink"])
+
+
+def test_a_scale_and_convolutions_in_a_mix():
+    tiny = Tiny(sdxl)
+    pipe = lora_fused.prepare(copy.deepcopy(tiny.stock))
+    for step in (loading(tiny.lora(4, ["to_q", "conv1"], True), "ink"), loading(tiny.lora(2), "oil")):
+        step(tiny.stock), step(pipe)
+    with pytest.warns(UserWarning, match="conv1 keeps PEFT's own code"):
+        got = tiny.run(pipe, adapter_names=["ink", "oil"], cross_attention_kwargs={"scale": 0.5})
+    want = [alone(tiny, {name: 0.5}).chunk(2)[prompt] for prompt, name in enumerate(["ink", "oil"])]
+    assert_close(got, torch.cat(want), 1e-3)
+
+
+def test_a_mix_is_applied_or_refused():
+    tiny = Tiny(flux)
+    pipe = lora_fused.prepare(tiny.stock)
+    loading(tiny.lora(4), "ink")(pipe)
+    for inputs, message in (
+        ({"adapter_names": ["ink"]}, r"batch size \(2\), got 1"),
+        ({"adapter_names": ["ink", "typo"]}, "no adapter is named 'typo'"),
+        ({"joint_attention_kwargs": {"adapter_names": ["ink", "ink"]}}, "pass them to the pipeline"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            tiny.run(pipe, **inputs)
+    plain = pickle.loads(pickle.dumps(pipe.transformer))
+    pipe.transformer.forward = plain.forward
+    with pytest.raises(RuntimeError, match="in a way that drops them"):
+        tiny.run(pipe, adapter_names=["ink", "__base__"])
+
+
+def test_a_bad_file_leaves_the_pipeline_as_it_was():
+    tiny = Tiny(sdxl)
+    pipe, file = lora_fused.prepare(copy.deepcopy(tiny.stock)), tiny.lora(4, with_text=True)
+    key = next(key for key in file if key.startswith("text_encoder") and "lora_A" in key)
+    with pytest.raises(RuntimeError, match="mismatch"):
+        loading({**file, key: file[key][:, :3]}, "ink")(pipe)
+    assert not any(pipe.get_list_adapters().values())
+    assert_close(tiny.run(pipe), tiny.run(tiny.stock))
+    loading(file, "ink")(pipe), loading(file, "ink")(tiny.stock)
+    assert_close(tiny.run(pipe), tiny.run(tiny.stock), 1e-3)
+
+
+def test_repeated_blocks():
+    tiny = Tiny(flux)
+    pipe = lora_fused.prepare(copy.deepcopy(tiny.stock), max_adapters=2, max_rank=8)
+    pipe.transformer.compile_repeated_blocks(backend="lora_fused", options=LENIENT)
+    for step in (loading(tiny.lora(4), "ink"), loading(tiny.lora(8), "oil")):
+        step(tiny.stock), step(pipe)
+    with lora_fused.capture() as report:
+        tiny.run(pipe, adapter_names=["ink", "oil"])
+    assert report.counts["lora"] == 7
+    with no_compile():
+        got = tiny.run(pipe, adapter_names=["oil", "ink"])
+    assert_close(got, torch.stack([alone(tiny, "oil")[0], alone(tiny, "ink")[1]]), 1e-3)
+
+
+def test_it_is_still_a_plain_pipeline(tmp_path):
+    tiny = Tiny(sdxl)
+    kind, pipe = type(tiny.stock), lora_fused.prepare(copy.deepcopy(tiny.stock))
+    pipe.save_pretrained(tmp_path)
+    assert_close(tiny.run(kind.from_pretrained(tmp_path).to(pipe.device)), tiny.run(tiny.stock))
+    load = loading(tiny.lora(4), "ink")
+    load(pipe), load(tiny.stock)
+    twin, pickled = copy.deepcopy(pipe), pickle.loads(pickle.dumps(pipe))
+    assert_close(tiny.run(twin, adapter_names=["ink"] * 2), tiny.run(tiny.stock), 1e-3)
+    for plain in (pickled, lora_fused.unprepare(pipe)):
+        assert (type(plain), type(plain.unet)) == (kind, type(tiny.stock.unet))
+        assert_close(tiny.run(plain), tiny.run(tiny.stock))
