@@ -17,6 +17,13 @@ from support import DEVICE, QUICK, assert_close, needs_compiled_checkpoints
 STEPS = 4
 
 
+def tokenizer():
+    words = tokenizers.models.WordLevel({str(i): i for i in range(131)}, "1")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", eos_token="2"
+    )
+
+
 def trainer_for(kind, model, folder, **columns):
     rows = torch.randint(1, 131, (16, 6), generator=torch.Generator().manual_seed(0)).tolist()
     settings = {
@@ -36,14 +43,10 @@ def trainer_for(kind, model, folder, **columns):
         arguments = transformers.TrainingArguments(folder, gradient_checkpointing=True, **settings)
         return transformers.Trainer(model, arguments, train_dataset=data)
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    words = tokenizers.models.WordLevel({str(i): i for i in range(131)}, "1")
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", eos_token="2"
-    )
     arguments = trl.SFTConfig(folder, **settings)
     assert arguments.gradient_checkpointing
     return trl.SFTTrainer(
-        model, arguments, train_dataset=datasets.Dataset.from_list(data), processing_class=tokenizer
+        model, arguments, train_dataset=datasets.Dataset.from_list(data), processing_class=tokenizer()
     )
 
 
@@ -124,3 +127,30 @@ def test_a_collator_that_keeps_the_names_trains_those_adapters(kind, tmp_path):
     trainer.train()
     changed = {key for key, weight in model.state_dict().items() if not torch.equal(weight, before[key])}
     assert changed == {key for key in before if ".a1." in key}
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:lora_fused")
+@pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
+def test_generating_and_training_in_turn_compiles_nothing(kind, tmp_path):
+    needs_compiled_checkpoints()
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    config = LoraConfig(r=4, target_modules=["q_proj"], task_type="CAUSAL_LM")
+    model, graphs = lora_fused.compile(get_peft_model(base_llama().to(DEVICE), config), options=QUICK), []
+
+    class Counting(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            graphs.append(len(report.graphs))
+
+    arguments = getattr(trl, f"{kind}Config")(
+        tmp_path, max_steps=4, per_device_train_batch_size=4, num_generations=2, max_completion_length=4,
+        beta=0.1, use_cpu=DEVICE == "cpu", bf16=False, generation_kwargs={"min_new_tokens": 4},
+    )  # fmt: skip
+    trainer = getattr(trl, f"{kind}Trainer")(
+        model, reward_funcs=lambda completions, **_: list(map(len, completions)), args=arguments,
+        train_dataset=datasets.Dataset.from_list([{"prompt": "5"}] * 16), processing_class=tokenizer(),
+        callbacks=[Counting()],
+    )  # fmt: skip
+    with lora_fused.capture() as report:
+        trainer.train()
+    assert report.counts["lora"] and graphs == graphs[:1] * 4

@@ -70,6 +70,7 @@ class Inventory:
         self.mix_refusal: str | None = None
         self.device = torch.device("cpu")
         self.has_hooks = False  # on any module that the compiled code may call
+        self.was_called = False
         self._model = model
         self._tree: Snapshot | None = None
         self._hooks: Snapshot | None = None
@@ -83,7 +84,7 @@ class Inventory:
 
     def keep_up(self, names: Collection[str] | None, quietly: bool = False) -> None:
         """With the layers, and with these adapters. None stands for those that apply without a mix."""
-        quietly |= not self.states  # the first layers always compile
+        quietly |= not self.states or not self.was_called  # the next call compiles anyway
         if self._tree is None or not self._tree.holds():
             self._list_layers()
         if not self.states:

@@ -29,6 +29,7 @@ class Manner(NamedTuple):
 def route(inventory: Inventory, mix: Mix | None, manner: Manner, inputs: object) -> Routing:
     """A mix of None stands for the active adapters."""
     inventory.keep_up(() if manner.all_by_peft else None if mix is None else names_in(mix))
+    inventory.was_called = True
     routing = Routing((), shared=inventory.shared, all_by_peft=manner.all_by_peft)
     if mix is not None:
         check(inventory, mix)

@@ -184,7 +184,8 @@ def _changing_methods(plain: type) -> dict[str, object]:
 
 
 def _all_methods(plain: type) -> dict[str, object]:
-    return _wrapped(plain, {**_CHANGES, **continuous_batching.METHODS, "forward": _entry, "generate": _entry})
+    own = {"forward": _entry, "generate": _entry, "enable_input_require_grads": trainers.without_piling_hooks}
+    return _wrapped(plain, {**_CHANGES, **continuous_batching.METHODS, **own})
 
 
 class _Copyable(Mixin):

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -44,6 +44,16 @@ def refuse_dropped_names(is_training: bool) -> None:
             f"adapter_names: the dataset has this column, but {type(trainer).__name__} drops it. Set "
             "remove_unused_columns=False, and give a data_collator that puts the names into each batch."
         )
+
+
+def without_piling_hooks(plain: Callable[..., object], _: str) -> Callable[..., object]:
+    """GRPO turns checkpointing on again after each `generate`, and each further hook would compile again."""
+
+    def method(self: Any) -> object:
+        self.disable_input_require_grads()
+        return plain(self)
+
+    return method
 
 
 @contextlib.contextmanager
