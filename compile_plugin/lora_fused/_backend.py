@@ -13,6 +13,7 @@ from ._diagnosis import Diagnosis
 from ._inspection.recording import Recording
 from ._lowering import lower
 from ._options import Options, parse_options
+from ._progress import told_if_slow
 from ._recompiles import MixWatch, guard_on_mixes
 
 _diagnosis = Diagnosis()
@@ -45,7 +46,8 @@ class Backend:
     ) -> Compiled:
         parsed = parse_options(mode, options)
         self._used_cuda_graphs |= bool(parsed.inductor.get("triton.cudagraphs"))
-        compiled, outcome = rewrite_and_lower(graph, parsed, lambda: lower(graph, inputs, parsed))
+        with told_if_slow():
+            compiled, outcome = rewrite_and_lower(graph, parsed, lambda: lower(graph, inputs, parsed))
         self._mixes.see(outcome)
         return compiled
 
