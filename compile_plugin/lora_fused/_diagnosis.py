@@ -8,6 +8,7 @@ import warnings
 import weakref
 from collections.abc import Collection, Iterator
 
+import torch
 from torch import fx, nn
 
 from lora_fused_kernels.lora.projection import add_adapters
@@ -23,6 +24,8 @@ from ._prepared.subclassing import STATE
 
 CURE = "In place of torch.compile(model), write `model = lora_fused.compile(model)`."
 _NO_RULE = "no rule knows the form that this prepared layer took"
+_NO_KERNEL = "a convolution's adapters are routed inside the graph, but run as torch's own convolutions"
+_CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 _OUR_FAULT = "This is a fault of lora_fused. The result is right, but slower."
 _LAYER_KIND = re.compile(r"lora_fused.*_prepared.kinds.(\w+)\.py")
 _SHRINK = re.compile(r"(^|\.)lora_A\.")
@@ -34,7 +37,14 @@ def missed_in_prepared_layers(
     """Their matmuls are written for the pass to take, so any that is left is a cliff."""
     missed = {}
     for node in (node for part in parts_of(graph).values() for node in part.graph.nodes):
-        if node.target in (operator.matmul, add_adapters) and (kind := _LAYER_KIND.search(source_line(node))):
+        if node.target in _CONVOLUTIONS and _LAYER_KIND.search(line := source_line(node)):
+            if not (path := module_path(node)).endswith("base_layer"):
+                missed[path] = Declined(
+                    "lora", _NO_KERNEL, path, line, "", node.name
+                )  # no advice, no warning
+        elif node.target in (operator.matmul, add_adapters) and (
+            kind := _LAYER_KIND.search(source_line(node))
+        ):
             family, path = "embedding" if kind[1] == "embedding" else "lora", module_path(node)
             known = (each for each in outcome.declined if (each.family, each.module_path) == (family, path))
             if family not in disable:

@@ -84,16 +84,16 @@ def computes_as_linear(forward: Callable[..., object]) -> bool:
     return forward is Linear.forward or getattr(forward, "__module__", "") == "peft.tuners.lora.bnb"
 
 
+def computes_as_convolution(forward: Callable[..., object]) -> bool:
+    return forward is private("peft.tuners.lora.layer:_ConvNd").forward
+
+
 def can_mix(plain: type[LoraLayer]) -> bool:
     """Other layers drop `adapter_names` or fail on it."""
     if not issubclass(plain, LoraLayer):
         return issubclass(plain, Wrapper)
     mixes_itself = plain._mixed_batch_forward is not LoraLayer._mixed_batch_forward
-    return (
-        mixes_itself
-        or computes_as_linear(plain.forward)
-        or issubclass(plain, private("peft.tuners.lora.layer:_ConvNd"))
-    )
+    return mixes_itself or computes_as_linear(plain.forward) or computes_as_convolution(plain.forward)
 
 
 def mixed_forward(

@@ -77,15 +77,52 @@ def test_each_prompt_has_its_own_mix(build):
         tiny.run(pipe, adapter_names=["oil", "ink"])
 
 
+@pytest.mark.filterwarnings("error:lora_fused")
 def test_a_scale_and_convolutions_in_a_mix():
     tiny = Tiny(sdxl)
-    pipe = lora_fused.prepare(copy.deepcopy(tiny.stock))
+    pipe = compiled(tiny)
     for step in (loading(tiny.lora(4, ["to_q", "conv1"], True), "ink"), loading(tiny.lora(2), "oil")):
         step(tiny.stock), step(pipe)
-    with pytest.warns(UserWarning, match="conv1 keeps PEFT's own code"):
+    with lora_fused.capture() as report:
+        tiny.run(pipe, adapter_names=["oil", "ink"])
+    assert len(report.graphs) == 1
+    with no_compile():
         got = tiny.run(pipe, adapter_names=["ink", "oil"], cross_attention_kwargs={"scale": 0.5})
     want = [alone(tiny, {name: 0.5}).chunk(2)[prompt] for prompt, name in enumerate(["ink", "oil"])]
     assert_close(got, torch.cat(want), 1e-3)
+
+
+def in_kohyas_format(file, alpha):
+    """For a UNet. Each layer's alpha differs, and every other layer loses half of its rank."""
+    converted = {}
+    for i, layer in enumerate(key.removesuffix(".lora_A.weight") for key in file if "lora_A" in key):
+        a, b, name = file[f"{layer}.lora_A.weight"], file[f"{layer}.lora_B.weight"], layer.replace(".", "_")
+        rank = len(a) // (1 + i % 2)
+        parts = {
+            "lora_down.weight": a[:rank],
+            "lora_up.weight": b[:, :rank],
+            "alpha": torch.tensor(alpha + i),
+        }
+        converted |= {f"lora_{name}.{key}": value.clone() for key, value in parts.items()}
+    return converted
+
+
+@pytest.mark.filterwarnings("error:lora_fused")
+def test_kohyas_files_and_weights_by_block():
+    tiny = Tiny(sdxl)
+    pipe, targets = compiled(tiny), ["to_q", "to_v", "conv2"]
+    ink, oil = (in_kohyas_format(tiny.lora(rank, targets), alpha) for rank, alpha in ((4, 1.0), (8, 3.0)))
+    bare = tiny.run(tiny.stock)
+
+    def assert_same_after(step):
+        step(tiny.stock), step(pipe)
+        assert_close(got := tiny.run(pipe), tiny.run(tiny.stock), 1e-3)
+        assert not torch.allclose(got, bare, atol=1e-2)
+
+    assert_same_after(loading(ink, "ink"))
+    with no_compile():
+        assert_same_after(loading(oil, "oil"))
+        assert_same_after(lambda p: p.set_adapters("ink", {"unet": {"mid": 0.3}}))
 
 
 def test_a_mix_is_applied_or_refused():

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..._compat import eager, peft
+from ..kinds.convolution import Convolution
 from ..kinds.rows import RowError, Unit
 from ..subclassing import plain_forward
 from . import media
@@ -49,7 +50,8 @@ def _parts(core: Any) -> dict[nn.Module, str]:
 
 
 def takes_packed_rows(state: LayerState, is_by_peft: bool) -> bool:
-    return not _IN_AN_EXPERT.search(state.path) and (not is_by_peft or peft.works_by_token(state.layer))
+    is_by_token = peft.works_by_token(state.layer) or not (is_by_peft or isinstance(state.kind, Convolution))
+    return is_by_token and not _IN_AN_EXPERT.search(state.path)
 
 
 def _tokens(args: Sequence[object], kwargs: Mapping[str, object]) -> Tensor | None:

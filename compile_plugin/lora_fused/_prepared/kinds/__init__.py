@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from .convolution import Convolution
 from .dora import Dora
 from .embedding import EmbeddingLora
 from .experts import Experts
@@ -12,7 +13,7 @@ from .saved_module import SavedModule
 from .trained_tokens import TrainedTokens
 
 KINDS: tuple[type[Kind], ...] = (
-    Dora, LinearLora, EmbeddingLora, Experts, LinearParameter, SavedModule, TrainedTokens, Kind,
+    Dora, LinearLora, Convolution, EmbeddingLora, Experts, LinearParameter, SavedModule, TrainedTokens, Kind,
 )  # fmt: skip
 
 

@@ -152,8 +152,8 @@ class Experts(Parameter):
         seen.addresses(a)
         seen.contents(self.layer, b)
 
-    def shapes(self, rank: int) -> dict[str, tuple[int, ...]]:
-        return {role: (self._count, *shape) for role, shape in super().shapes(rank).items()}
+    def shapes_in_a_slot(self, rank: int) -> dict[str, tuple[int, ...]]:
+        return {role: (self._count, *shape) for role, shape in self.shapes(rank).items()}
 
     def _put_addresses(self, slot: int, name: str | None) -> None:
         self._addresses.put(slot, None)

@@ -91,7 +91,7 @@ class Kind:
 
 def is_whole(weight: Tensor) -> bool:
     is_here = eager.owns_memory(weight) and weight.device.type in ("cpu", "cuda", "xla")
-    return is_here and weight.is_floating_point() and weight.dim() <= 2 and weight.numel() > 0
+    return is_here and weight.is_floating_point() and weight.numel() > 0
 
 
 def why_called(*modules: nn.Module) -> str | None:

@@ -65,7 +65,7 @@ class Stacked:
         tokens = tokens.to(self.a.dtype)
         if not isinstance(self.rates, Tensor):
             return F.dropout(tokens, self.rates) if self.rates else tokens
-        rate = self.rates[slots][:, None, None]
+        rate = self.rates[slots].view(-1, *[1] * (tokens.dim() - 1))
         keep = torch.rand_like(tokens, dtype=rate.dtype) >= rate
         return (tokens * torch.where(keep, 1 / (1 - rate), 0)).to(tokens.dtype)
 
@@ -131,13 +131,15 @@ class LinearLora(Lora):
             self.layer.lora_dropout[name],
         )
         seen.modules(*modules)
-        is_plain = type(a) is type(b) is nn.Linear and a.bias is None
-        if not is_plain or type(dropout) not in (nn.Dropout, nn.Identity):
+        if not self._is_plain(a, b, seen) or type(dropout) not in (nn.Dropout, nn.Identity):
             return Reason(f"adapter {name!r} is built of custom modules")
         if cause := why_called(*modules):
             return Reason(f"adapter {name!r} {cause}")
         found = super().check(name, seen)
         return found._replace(drops_out=self.rate(name) > 0) if isinstance(found, Reading) else found
+
+    def _is_plain(self, a: nn.Module, b: nn.Module, seen: Snapshot) -> bool:
+        return type(a) is type(b) is nn.Linear and a.bias is None
 
     def rate(self, name: str) -> float:
         dropout = self.layer.lora_dropout[name]
@@ -179,8 +181,8 @@ class LinearLora(Lora):
         if not self.stacks["a"].was_filled:
             return None
         format = None if use.in_plain_torch else self._format(use)
-        shapes = {"bias": (self.layer.out_features,), **({} if format else self.shapes(use.room.rank))}
-        found = take_all(self.stacks, shapes, self._device, use)
+        shapes = {} if format else self.shapes_in_a_slot(use.room.rank)
+        found = take_all(self.stacks, {"bias": (self.layer.out_features,), **shapes}, self._device, use)
         adapters: ByAddress | Stacked
         if format:
             adapters = ByAddress(self._table(format, use), (*format,))

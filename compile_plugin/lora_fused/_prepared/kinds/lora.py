@@ -45,7 +45,7 @@ class Lora(Kind):
             return Reason(
                 f"the weights of adapter {name!r} are sharded, offloaded or not plain parameters", True
             )
-        if (a.shape, b.shape) != ((len(a), layer.in_features), (layer.out_features, len(a))):
+        if {"a": a.shape, "b": b.shape} != self.shapes(len(a)):
             return Reason(f"the matrices of adapter {name!r} do not fit each other or their layer")
         if isinstance(scale := layer.scaling[name], Tensor) and (scale.requires_grad or scale.numel() != 1):
             return Reason(f"the scale of adapter {name!r} is trained, or is not one number")
@@ -67,6 +67,9 @@ class Lora(Kind):
 
     def shapes(self, rank: int) -> dict[str, tuple[int, ...]]:
         return {"a": (rank, self.layer.in_features), "b": (self.layer.out_features, rank)}
+
+    def shapes_in_a_slot(self, rank: int) -> dict[str, tuple[int, ...]]:
+        return self.shapes(rank)
 
     def stacked_scales(self, use: Use) -> Tensor:
         values = [float(self.scales.get(slot, 0)) for slot in range(use.room.adapters)]
