@@ -1,5 +1,6 @@
 """diffusers pipelines, beside their stock twins."""
 
+import contextlib
 import copy
 import pickle
 
@@ -8,7 +9,7 @@ import torch
 
 import lora_fused
 from graph_runs import no_compile
-from support import LENIENT, QUICK, assert_close
+from support import DEVICE, LENIENT, QUICK, assert_close
 
 tiny_pipelines = pytest.importorskip("tiny_pipelines")  # it imports diffusers
 Tiny, flux, sdxl, wan = (getattr(tiny_pipelines, name) for name in ("Tiny", "flux", "sdxl", "wan"))
@@ -123,6 +124,50 @@ def test_kohyas_files_and_weights_by_block():
     with no_compile():
         assert_same_after(loading(oil, "oil"))
         assert_same_after(lambda p: p.set_adapters("ink", {"unet": {"mid": 0.3}}))
+
+
+def by_groups(pipe):
+    pipe.enable_group_offload(torch.device(DEVICE), offload_type="block_level", num_blocks_per_group=1)
+
+
+def layer_by_layer(pipe):
+    """diffusers' own method asks for an accelerator."""
+    for part in (pipe.vae, pipe.unet, pipe.text_encoder, pipe.text_encoder_2):
+        pytest.importorskip("accelerate").cpu_offload(part, torch.device(DEVICE))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("offload", "warning"),
+    [
+        (lambda pipe: pipe.enable_model_cpu_offload(device=DEVICE), None),
+        (by_groups, None),
+        (layer_by_layer, "sharded, offloaded"),
+    ],
+    ids=["whole models", "groups", "layers"],
+)
+def test_offloading(offload, warning):
+    tiny = Tiny(sdxl)
+    pipe = compiled(tiny, LENIENT)
+    for step in (
+        loading(tiny.lora(4, ["to_q"], with_text=True), "ink"),
+        loading(tiny.lora(8, ["to_q"]), "oil"),
+    ):
+        step(tiny.stock), step(pipe)
+    lora_fused.prepare(pipe.text_encoder)
+    offload(pipe)
+    assert_close(tiny.run(pipe), tiny.run(tiny.stock), 1e-3)
+    with pytest.warns(UserWarning, match=warning) if warning else contextlib.nullcontext():
+        got = tiny.run(pipe, adapter_names=["ink", "oil"])
+    assert_close(got, torch.cat([alone(tiny, "ink")[:2], alone(tiny, "oil")[2:]]), 1e-3)
+
+
+def test_an_offloaded_text_encoder_asks_to_be_prepared():
+    tiny = Tiny(sdxl)
+    pipe = lora_fused.prepare(tiny.stock)
+    loading(tiny.lora(4, with_text=True), "ink")(pipe), by_groups(pipe)
+    with pytest.raises(ValueError, match=r"CLIPTextModel has LoRAs .* call lora_fused.prepare on it first"):
+        tiny.run(pipe, adapter_names=["ink", "__base__"])
 
 
 def test_a_mix_is_applied_or_refused():

@@ -12,7 +12,7 @@ from torch import nn
 
 from ..._compat import dynamo, peft
 from ..call.mix import check_names, read_mix
-from ..subclassing import state_of
+from ..subclassing import has_own_forward, state_of
 from . import diffusers, loading, model
 
 _DENOISERS = ("transformer", "unet")  # or a name that starts so, as Wan's `transformer_2`
@@ -76,6 +76,11 @@ def _call_with_a_mix(
     }
     with contextlib.ExitStack() as stack:
         for part in (part for part in shares if state_of(part) is None):  # a text encoder, say
+            if has_own_forward(part):
+                raise ValueError(
+                    f"adapter_names: the pipeline's {type(part).__name__} has LoRAs and a replaced forward, "
+                    "which would drop them. Group offloading does that: call lora_fused.prepare on it first."
+                )
             model.prepare(part, None, None, None)
             stack.callback(model.unprepare, part)
         with diffusers.all_scaled(shares, diffusers.take_scale(kwargs)), diffusers.sharing(shares):
