@@ -1,6 +1,5 @@
 """Why a PEFT model's adapters do not reach the backend whole. The rules cannot tell: they see one graph."""
 
-import inspect
 import operator
 import re
 import sys
@@ -17,7 +16,7 @@ from lora_fused_patterns.rewrite.graphs import parts_of
 from lora_fused_patterns.rewrite.rule import Declined, module_path, source_line
 
 from . import _recompiles
-from ._compat import dynamo
+from ._compat import dynamo, frames
 from ._inspection.names import short_path
 from ._options import Options
 from ._prepared.subclassing import STATE
@@ -56,12 +55,11 @@ def missed_in_prepared_layers(
 
 def running_model() -> nn.Module | None:
     """The outermost module with adapters among the backend's callers."""
-    frame, found = inspect.currentframe(), None
-    while frame is not None:
+    found = None
+    for frame in frames.callers():
         owner = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames[:1] else None
         if isinstance(owner, nn.Module) and hasattr(model := dynamo.wrapped_module(owner), "peft_config"):
             found = model
-        frame = frame.f_back
     return found
 
 

@@ -24,7 +24,7 @@ def tokenizer():
     )
 
 
-def trainer_for(kind, model, folder, **columns):
+def trainer_for(kind, model, folder, more=(), **columns):
     rows = torch.randint(1, 131, (16, 6), generator=torch.Generator().manual_seed(0)).tolist()
     settings = {
         "max_steps": STEPS,
@@ -37,6 +37,7 @@ def trainer_for(kind, model, folder, **columns):
         "per_device_train_batch_size": 2,
         "gradient_accumulation_steps": 2,
         "use_cpu": DEVICE == "cpu",
+        **dict(more),
     }
     data = [{"input_ids": row, "labels": row, **columns} for row in rows]
     if kind == "Trainer":
@@ -109,6 +110,21 @@ def test_a_column_of_names_that_a_trainer_drops_is_refused(kind, tmp_path):
     model = lora_fused.prepare(llama((4, 4)))
     with pytest.raises(ValueError, match=f"the dataset has this column, but {kind} drops it"):
         trainer_for(kind, model, tmp_path, adapter_names="a1").train()
+
+
+@pytest.mark.parametrize("method", ["evaluate", "predict"])
+def test_so_is_that_of_a_dataset_given_later(method, tmp_path):
+    trainer = trainer_for("Trainer", lora_fused.prepare(llama((4, 4))), tmp_path)
+    getattr(trainer, method)(trainer.train_dataset)
+    with pytest.raises(ValueError, match="the dataset has this column"):
+        getattr(trainer, method)([{**row, "adapter_names": "a1"} for row in trainer.train_dataset])
+
+
+def test_packing_in_the_trainer_warns_that_it_drops_the_names(tmp_path):
+    model = lora_fused.prepare(llama((4, 4)))
+    trainer = trainer_for("SFTTrainer", model, tmp_path, {"packing": True}, adapter_names="a1")
+    with pytest.warns(UserWarning, match="packing=True drops any column adapter_names"):
+        trainer.train()
 
 
 @pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])

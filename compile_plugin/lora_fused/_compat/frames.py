@@ -1,9 +1,11 @@
-"""Pausing Dynamo for one function, and handing a call back to it.
+"""Who called us; pausing Dynamo for one function, and handing a call back to it.
 
 The names are found on import, since Dynamo would trace the search if it came in a call.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 from . import private
@@ -17,6 +19,15 @@ _set_eval_frame, _set_strategy, _Strategy, _Action = (
     for name in ("set_eval_frame", "set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction")
 )
 break_graph: Callable[[str], None] = private("torch._dynamo:graph_break")
+
+
+def callers() -> Iterator[FrameType]:
+    """From the innermost outwards."""
+    frame = inspect.currentframe()
+    frame = frame and frame.f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def never_a_graph(fn: Function) -> Function:

@@ -15,7 +15,7 @@ from ..call.dispatcher import Dispatcher, Kwargs
 from ..call.mix import columns
 from ..call.runner import Runner
 from ..subclassing import Mixin, extend, has_own_forward, plain_class, restore, state_of
-from . import continuous_batching, diffusers, generate, loading, trainers
+from . import continuous_batching, diffusers, generate, loading, task_pipelines, trainers
 
 Method = Callable[..., Any]
 
@@ -77,6 +77,17 @@ def unprepare(model: nn.Module) -> None:
                 restore(module)
 
 
+def _take_names_from_callers(dispatcher: Dispatcher, args: Sequence[object], kwargs: Kwargs) -> None:
+    """Pipelines and trainers do not hand them on as they are."""
+    with dispatcher.lock:
+        if dispatcher.calls:
+            return
+        task_pipelines.give_the_batch_its_names(dispatcher.model, args, kwargs)
+        if kwargs.get("adapter_names") is None:
+            trainers.refuse_dropped_names(dispatcher)
+            diffusers.add_names(dispatcher.model, args, kwargs)
+
+
 def _enter(
     tracer: frames.Tracer,
     module: nn.Module,
@@ -89,10 +100,8 @@ def _enter(
     dispatcher: Dispatcher | None = state_of(module)  # accelerate's wrapper of a method outlives `unprepare`
     if dispatcher is None or continuous_batching.takes(kwargs):
         return frames.call_traced(tracer, plain, (module, *args), kwargs)
-    if module is dispatcher.model and not dispatcher.calls and kwargs.get("adapter_names") is None:
-        trainers.refuse_dropped_names(module.training)
-    if module is dispatcher.model and kwargs.get("adapter_names") is None:
-        diffusers.add_names(module, args, kwargs)
+    if module is dispatcher.model:
+        _take_names_from_callers(dispatcher, args, kwargs)
     with dispatcher.entered(tracer, module, args, kwargs, generates=method == "generate") as call:
         if module is dispatcher.core and method == "generate":
             return generate.run(dispatcher, call, plain, args, kwargs)

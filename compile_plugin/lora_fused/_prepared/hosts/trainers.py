@@ -1,8 +1,8 @@
 """transformers' `Trainer`, and TRL's."""
 
 import contextlib
-import inspect
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,16 +11,20 @@ import torch
 from ..._compat import frames
 from ..call.dispatcher import Call, Dispatcher
 
+_DATASETS = {"evaluate": "eval_dataset", "predict": "test_dataset"}  # a method, and its argument
 
-def _running_trainer() -> Any:
-    """A trainer tells its model nothing of itself."""
-    kind, frame = getattr(sys.modules.get("transformers.trainer"), "Trainer", None), inspect.currentframe()
-    while kind is not None and frame is not None:
-        is_a_step = frame.f_code.co_name in ("compute_loss", "prediction_step")
-        if is_a_step and isinstance(owner := frame.f_locals.get("self"), kind):
-            return owner
-        frame = frame.f_back
-    return None
+
+def _running_trainer() -> tuple[Any, object]:
+    """With the dataset that it runs on. A trainer tells its model nothing of itself."""
+    kind, trainer = getattr(sys.modules.get("transformers.trainer"), "Trainer", None), None
+    for frame in frames.callers() if kind else ():
+        method = frame.f_code.co_name
+        if trainer is None and method in ("compute_loss", "prediction_step"):
+            trainer = owner if isinstance(owner := frame.f_locals.get("self"), kind) else None  # type: ignore[arg-type]
+        elif trainer is not None and method in _DATASETS:
+            given = frame.f_locals.get(_DATASETS[method])
+            return trainer, trainer.eval_dataset if given is None or isinstance(given, str) else given
+    return trainer, trainer and trainer.train_dataset
 
 
 def _columns(dataset: object) -> Iterator[str]:
@@ -32,17 +36,22 @@ def _columns(dataset: object) -> Iterator[str]:
         yield from getattr(dataset, "column_names", None) or ()
 
 
-def refuse_dropped_names(is_training: bool) -> None:
+def refuse_dropped_names(dispatcher: Dispatcher) -> None:
     """For a call without `adapter_names`. Every active adapter would else train on every row."""
-    trainer = _running_trainer()
+    trainer, dataset = _running_trainer()
     if trainer is None:
         return
     is_stock = getattr(trainer.data_collator, "__module__", "").startswith(("transformers.", "trl."))
-    dataset = trainer.train_dataset if is_training else trainer.eval_dataset
     if (is_stock or trainer.args.remove_unused_columns) and "adapter_names" in _columns(dataset):
         raise ValueError(
             f"adapter_names: the dataset has this column, but {type(trainer).__name__} drops it. Set "
             "remove_unused_columns=False, and give a data_collator that puts the names into each batch."
+        )
+    if getattr(trainer.args, "packing", False) and len(dispatcher.inventory.adapters) > 1:
+        warnings.warn(
+            "lora_fused: every active adapter runs on every sequence, since packing=True drops any column "
+            "adapter_names. To give each its own, pack in a data_collator that passes the names on.",
+            stacklevel=2,
         )
 
 
