@@ -145,7 +145,7 @@ def test_encoder_decoder(beams):
     fast, plain = twins(model, **SETTINGS)
     with lora_fused.capture() as report:
         assert_same_tokens(fast, plain, padded(), adapter_names=MIX, num_beams=beams)
-    assert report.counts["lora"] >= 8
+    assert report.coverage.covered == report.coverage.layers >= 16, report
     with no_compile():
         assert_same_tokens(fast, plain, padded(), adapter_names=MIX[::-1], num_beams=beams)
 

@@ -53,7 +53,9 @@ def test_generate_with_images(counts, beams):
         "output_logits": True,
         "return_dict_in_generate": True,
     }
-    got = twins(plain)[0].generate(**batch, **settings, adapter_names=NAMES).logits[0].chunk(2)
+    with lora_fused.capture() as report:
+        got = twins(plain)[0].generate(**batch, **settings, adapter_names=NAMES).logits[0].chunk(2)
+    assert sum("fc1" in rewrite.module_path for rewrite in report.rewrites) == 2
     for row, name in enumerate(NAMES):
         assert_close(got[row], alone(plain, name).generate(**batch, **settings).logits[0].chunk(2)[row])
 
@@ -106,6 +108,17 @@ def test_packed_patches_follow_their_row():
     assert_rows_are_their_own(fast, plain, with_patches([(VIDEO, (2, 2, 2))], [(VIDEO, (1, 4, 6))]))
     with pytest.raises(ValueError, match=r"visual\S* belongs to: the prompts' placeholders"):
         fast(**with_patches([(VIDEO, (1, 2, 2))], [(IMAGE, (1, 2, 2))]), adapter_names=NAMES)
+
+
+@pytest.mark.slow
+def test_generate_with_a_tower_that_breaks_the_graph():
+    plain, batch = qwen(), with_patches([(IMAGE, (1, 4, 4))], [(IMAGE, (1, 4, 2))])
+    settings = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    with lora_fused.capture() as report:
+        got = twins(plain)[0].generate(**batch, **settings, adapter_names=NAMES).logits[1]
+    assert any("qkv" in rewrite.module_path for rewrite in report.rewrites)
+    for row, name in enumerate(NAMES):
+        assert_close(got[row], alone(plain, name).generate(**batch, **settings).logits[1][row])
 
 
 def test_gemmas_images_follow_their_row():

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -37,7 +38,7 @@ class Call:
     owners: Tensor | None = None  # of each token, where sequences are packed
     is_settled: bool = False  # no code of the user's runs between its steps, so they share one routing
     eager: bool = False
-    is_inside: bool = False  # the core or its backbone is running
+    is_inside: bool = False  # the core, its backbone or an encoder is running
     most_rows: int = 0
     generations: int = 0  # that are running; a logits processor may start another
     routings: dict[int, Routing] = field(default_factory=dict)  # by how often each row is repeated
@@ -66,7 +67,7 @@ class Dispatcher:
         self.calls: list[Call] = []  # all of the thread that holds the lock
         self.disabling: list[int] = []  # the threads that are inside `disable_adapter()`
         self.servers: weakref.WeakSet[Server] = weakref.WeakSet()
-        self._ownership = Ownership(self.core, [])
+        self.ownership = Ownership(self.core, [])
 
     @contextlib.contextmanager
     def entered(
@@ -134,11 +135,11 @@ class Dispatcher:
         )
         routing = router.route(inventory, mix, manner, call.inputs)
         self.notices.of_layers(inventory.unrouted, mix is not None, runner is not None and runner.strict)
-        if self._ownership.states is not inventory.states:
-            self._ownership = Ownership(self.core, inventory.states)
+        if self.ownership.states is not inventory.states:
+            self.ownership = Ownership(self.core, inventory.states)
         if call.mix and call.refusals is None:
-            call.towers = self._ownership.of_media(call.owners, *call.inputs).keys()
-            call.refusals = self._ownership.refusals(
+            call.towers = self.ownership.of_media(call.owners, *call.inputs).keys()
+            call.refusals = self.ownership.refusals(
                 call.mix, call.towers, call.owners is not None, *call.inputs
             )
         routing.own.update(call.refusals or {})  # type: ignore[arg-type]
@@ -154,10 +155,10 @@ class Dispatcher:
             kept = call.routings[repeats] = self._route(call, repeats, gradients_last)
         routing = kept
         if call.owners is not None or call.towers:
-            routing = self._ownership.spread(kept, call.owners, call.towers, *(inputs or call.inputs))
+            routing = self.ownership.spread(kept, call.owners, call.towers, *(inputs or call.inputs))
         with (
             in_force(routing),
-            _without_fused_encoders(call.mix is not None and self._ownership.has_encoders),
+            _without_fused_encoders(call.mix is not None and self.ownership.has_torch_encoders),
         ):
             yield routing
         kept.all_by_peft |= routing.all_by_peft
@@ -170,18 +171,15 @@ class Dispatcher:
         repeats, is_by_row = _repeats(call, batch_size(args, kwargs)), call.owners is None
         with self.routed(call, repeats, gradients_last, (args, kwargs)) as routing:
             if call.mix and is_by_row and not call.generates:
-                self._ownership.try_other_rows(routing, module, args, kwargs)
+                self.ownership.try_other_rows(routing, module, args, kwargs)
             routing.sequences, was_by_peft = sequence_inputs(args, kwargs), routing.all_by_peft
-            first_node, was_inside, call.is_inside = eager.next_autograd_node(), call.is_inside, True
-            try:
-                outputs = self._run(call, module, tracer, args, kwargs)
-            finally:
-                call.is_inside = was_inside
+            first_node = eager.next_autograd_node()
+            outputs = self.run(call, module, tracer, args, kwargs)
         if routing.all_by_peft and not was_by_peft:
             self.notices.of_the_call(
                 "a scale or a switch changes during the forward, so PEFT's own code runs from there on"
             )
-        self._ownership.has_seen_rows |= is_by_row and call.mix is not None and len(call.mix) > 1
+        self.ownership.has_seen_rows |= is_by_row and call.mix is not None and len(call.mix) > 1
         if not call.is_settled:
             self.forgive_reads(call)
         if eager.next_autograd_node() != first_node and not call.generates:
@@ -189,8 +187,38 @@ class Dispatcher:
             self.inventory.shared.attach(routing, results, first_node)
         return outputs
 
+    @contextlib.contextmanager
+    def diverting(self, call: Call, part: nn.Module, run: Callable[..., object]) -> Iterator[None]:
+        """Calls of this part that go round the core's forward become `run(args, kwargs)`."""
+
+        @frames.never_a_graph
+        def forward(*args: object, **kwargs: object) -> object:
+            if torch.compiler.is_dynamo_compiling() or call.is_inside:
+                return type(part).forward(part, *args, **kwargs)
+            return run(args, kwargs)
+
+        if part is self.core or "forward" in vars(part):
+            yield
+            return
+        forward.__signature__ = inspect.signature(part.forward)  # type: ignore[attr-defined]
+        vars(part)["forward"] = forward
+        try:
+            yield
+        finally:
+            del vars(part)["forward"]
+
     def forgive_reads(self, call: Call) -> None:
         self.inventory.forgive_reads(names_in(call.mix) if call.mix else self.inventory.active)
+
+    def run(
+        self, call: Call, module: nn.Module, tracer: frames.Tracer, args: Sequence[object], kwargs: Kwargs
+    ) -> object:
+        """With the routing that is in force."""
+        was_inside, call.is_inside = call.is_inside, True
+        try:
+            return self._run(call, module, tracer, args, kwargs)
+        finally:
+            call.is_inside = was_inside
 
     def _run(
         self, call: Call, module: nn.Module, tracer: frames.Tracer, args: Sequence[object], kwargs: Kwargs
@@ -204,7 +232,9 @@ class Dispatcher:
                 outputs = frames.call_traced(tracer, plain_forward(module), (module, *args), kwargs)
         else:
             purpose, device = Purpose.FORWARD, self.inventory.device
-            if call.generates:
+            if call.generates and module is not self.core:
+                purpose = Purpose.ENCODER
+            elif call.generates:
                 is_step = layers and cache is not caches.Condition.UNALLOCATED and _is_one_token(kwargs)
                 purpose = Purpose.STEP if is_step else Purpose.PROMPT
             keep: Callable[[object], object] | None = None

@@ -49,6 +49,21 @@ def _parts(core: Any) -> dict[nn.Module, str]:
     return {module: part for root, part in roots.items() for _, module in peft.outer_modules(root)}
 
 
+def _encoders(core: Any, states: Sequence[LayerState]) -> list[nn.Module]:
+    """Those with adapters, which `generate` calls by themselves."""
+    if not isinstance(core, PreTrainedModel):
+        return []
+    found = [core.get_encoder("image"), *([core.get_encoder()] if core.config.is_encoder_decoder else [])]
+    layers = {state.layer for state in states}
+    return [
+        encoder
+        for encoder in dict.fromkeys(found)
+        if encoder not in (core, core.base_model)
+        and not peft.is_adapted(encoder)
+        and any(module in layers for _, module in peft.outer_modules(encoder))
+    ]
+
+
 def takes_packed_rows(state: LayerState, is_by_peft: bool) -> bool:
     is_by_token = peft.works_by_token(state.layer) or not (is_by_peft or isinstance(state.kind, Convolution))
     return is_by_token and not _IN_AN_EXPERT.search(state.path)
@@ -90,8 +105,9 @@ class Ownership:
         for state in states:
             state.part = parts.get(state.layer, "")
         self._adapted_parts = {state.part for state in states}
+        self.encoders = _encoders(core, states) if states else []
         self.has_seen_rows = False
-        self.has_encoders = any(
+        self.has_torch_encoders = any(
             isinstance(m, nn.TransformerEncoderLayer) for _, m in peft.outer_modules(core)
         )
 

@@ -62,6 +62,7 @@ class Purpose(enum.Enum):
     """Each is compiled apart, so that a prompt's length does not make a decode step's shapes symbolic."""
 
     FORWARD = "forward"
+    ENCODER = "encoder"
     PROMPT = "prompt"
     STEP = "step"
 
@@ -99,6 +100,8 @@ class Runner:
         # Dynamo keeps its traces, their limit and the shapes that it has seen on the code object.
         run.__code__ = run.__code__.replace(co_name=f"{purpose.value}_{next(_serial)}")
         settings = dict(self._settings)
+        if purpose is Purpose.ENCODER:  # it runs once a call, and vision towers often break the graph
+            settings["fullgraph"] = False
         if has_hooks and settings["backend"] is backend:
             settings["backend"] = _backend_for_hooks
         if self._asks_for_graphs is not False:

@@ -1,5 +1,7 @@
 """transformers' `generate`, on a static cache whose memory is kept between calls."""
 
+import contextlib
+import functools
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
 
@@ -32,7 +34,11 @@ def run(
     core = dispatcher.core
     call.generations += 1
     try:
-        with dispatcher.routed(call) as routing:  # an encoder runs before any forward
+        with dispatcher.routed(call) as routing, contextlib.ExitStack() as stack:
+            # An encoder runs before any forward.
+            for encoder in dispatcher.ownership.encoders if dispatcher.runner else ():
+                compiled = functools.partial(dispatcher.run, call, encoder, call.tracer)
+                stack.enter_context(dispatcher.diverting(call, encoder, compiled))
             routing.sequences = sequence_inputs(args, kwargs)
             call.is_settled = call.generations == 1 and not _runs_users_code(dispatcher, args, kwargs)
             outputs = plain(core, *args, **kwargs)
