@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import sys
 
 import pytest
 import torch
@@ -130,6 +131,21 @@ def test_bench_times_four_forms(capsys, without_code_generation):
     rows = re.findall(r"^(\S.*?) +\d+\.\d\d +\d+\.\d\d", out, re.MULTILINE)
     assert rows == ["PEFT, eager", "base, Inductor", "PEFT, Inductor", "lora_fused"]
     assert "7 places rewritten" in out and errors_of_ours(out)[0] < 3e-2
+
+
+def test_a_base_in_4_bits(capsys, without_code_generation):
+    pytest.importorskip("bitsandbytes")
+    main(["explain", "base", "--adapter", "sql", "--load-in-4bit"])
+    out = capsys.readouterr().out
+    assert "NF4 and" in out and "the original at 7 of 7 places" in out and "with the base" not in out
+    main(["bench", "base", "--adapter", "sql", "--load-in-4bit"])
+    assert errors_of_ours(capsys.readouterr().out)[0] < 3e-2
+
+
+def test_4_bits_without_bitsandbytes(monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    with pytest.raises(SystemExit, match="--load-in-4bit needs bitsandbytes"):
+        main(["explain", "base", "--load-in-4bit"])
 
 
 def test_doctor_tries_each_family(capsys):

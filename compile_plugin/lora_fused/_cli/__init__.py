@@ -31,6 +31,9 @@ def _add_model_arguments(parser: argparse.ArgumentParser, tokens: int) -> None:
     add(
         "--dtype", choices=("float32", "bfloat16", "float16"), help="default: bfloat16 on a GPU, else float32"
     )
+    add(
+        "--load-in-4bit", action="store_true", help="quantise the base to NF4 with bitsandbytes, as for QLoRA"
+    )
     add("--trust-remote-code", action="store_true", help="run the Python code that comes with the model")
 
 

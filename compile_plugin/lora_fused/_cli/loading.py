@@ -1,6 +1,7 @@
 """A user's model and adapters, from folders or the Hub, and a batch for them."""
 
 import argparse
+import importlib.util
 import json
 import os
 import re
@@ -99,6 +100,18 @@ def _model_class(config: Any, task: str | None) -> Any:
     return named if is_model else transformers.AutoModel
 
 
+def _in_4_bits(device: str, dtype: torch.dtype) -> dict[str, Any]:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise CommandError("--load-in-4bit needs bitsandbytes: pip install bitsandbytes")
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+    )
+    return {"quantization_config": config, "device_map": device}
+
+
 def _load_base(source: str, adapters: list[_Adapter], arguments: argparse.Namespace) -> Any:
     """With the head and the vocabulary that the adapters were trained with."""
     trust = {"trust_remote_code": arguments.trust_remote_code}
@@ -115,8 +128,9 @@ def _load_base(source: str, adapters: list[_Adapter], arguments: argparse.Namesp
         if labels and task in ("SEQ_CLS", "TOKEN_CLS"):
             config.num_labels = labels[-1]
         device, dtype = device_and_dtype(arguments.dtype)
+        settings = trust | (_in_4_bits(device, dtype) if arguments.load_in_4bit else {})
         model = _model_class(config, task).from_pretrained(
-            source, config=config, dtype=dtype, ignore_mismatched_sizes=bool(labels), **trust
+            source, config=config, dtype=dtype, ignore_mismatched_sizes=bool(labels), **settings
         )
         if model.main_input_name != "input_ids":
             raise CommandError(
@@ -180,9 +194,10 @@ def load(arguments: argparse.Namespace) -> Subject:
     inputs = _batch(model.config, torch.randint(vocabulary, (rows, arguments.tokens), device=device))
     routing = {"adapter_names": [names[row % len(names)] for row in range(rows)]} if len(names) > 1 else {}
     used = ", ".join(adapter.source for adapter in adapters) or "a random adapter of rank 16"
+    precision = "NF4 and " * arguments.load_in_4bit + str(dtype).removeprefix("torch.")
     description = (
         f"{source} with {used}{' in one batch' * bool(routing)}: "
-        f"{rows} x {arguments.tokens} random tokens, {str(dtype).removeprefix('torch.')} on {device.type}"
+        f"{rows} x {arguments.tokens} random tokens, {precision} on {device.type}"
     )
     return Subject(model.eval(), inputs, routing, description)
 
