@@ -212,6 +212,7 @@ def test_a_single_token_with_no_axes(kind, no_grad):
 def test_more_trainable_tokens_grow_the_bank(no_grad):
     plain = model_with("tokens")
     fast = lora_fused.prepare(plain, max_adapters=4)
+    fast(**batch())
     fast.add_adapter("long", LoraConfig(r=2, target_modules=["v_proj"], trainable_token_indices=[1, 2, 4, 6]))
     with pytest.warns(UserWarning, match="4 trainable tokens"):
         fast(**batch())
