@@ -29,6 +29,7 @@ class Groups:
         if self.slots and self.slots[0] < 0:
             del self.slots[0]
             self.tokens = self.tokens[self.sizes.pop(0) :]
+        self.is_one_for_all = self.sizes == [tokens]  # so nothing is gathered or scattered
 
     @functools.cached_property
     def padding(self) -> tuple[Tensor, Tensor]:
@@ -46,13 +47,17 @@ class Groups:
         return self.padding[1][self.tokens.argsort()]
 
     def split(self, by_token: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
-        return by_token.index_select(0, self.tokens).to(dtype).split_with_sizes(self.sizes)
+        if self.is_one_for_all:
+            return (_cast(by_token, dtype),)
+        return _cast(by_token.index_select(0, self.tokens), dtype).split_with_sizes(self.sizes)
 
     def add_into(self, out: Tensor, parts: list[Tensor]) -> None:
         if not parts:
             return
         total = torch.cat(parts) if len(parts) > 1 else parts[0]
-        if total.dtype == out.dtype:
+        if self.is_one_for_all:
+            out.add_(total)
+        elif total.dtype == out.dtype:
             out.index_add_(0, self.tokens, total)
         else:  # sum first and round once
             out.index_copy_(0, self.tokens, (out.index_select(0, self.tokens) + total).to(out.dtype))
@@ -95,12 +100,15 @@ class _Padded:
         self._p, self._groups, self._longest = p, groups, max(groups.sizes)
         self._span = slice(groups.slots[0], groups.slots[-1] + 1)
         self._tokens, self._positions = groups.padding
-        self._x = self._pad(_cast(p.x, p.adapter_dtype))
 
     @staticmethod
     def suits(p: Projection, groups: Groups) -> bool:
         """It saves the calls' overhead, which matters only for small groups."""
-        if not (p.banked or p.tables) or not groups.slots or any(bias is not None for bias in p.b_biases):
+        if (
+            not (p.banked or p.tables)
+            or len(groups.slots) < 2
+            or any(bias is not None for bias in p.b_biases)
+        ):
             return False
         span = groups.slots[-1] + 1 - groups.slots[0]
         return max(groups.sizes) <= _MOST_TOKENS_TO_PAD and span <= 2 * len(groups.slots)
@@ -110,6 +118,10 @@ class _Padded:
 
     def _in_span(self, bank: Tensor) -> Tensor:
         return bank if self._span == slice(0, bank.shape[0]) else bank[self._span]
+
+    @functools.cached_property
+    def _x(self) -> Tensor:
+        return self._pad(_cast(self._p.x, self._p.adapter_dtype))
 
     @functools.cached_property
     def _one_by_one(self) -> "_OneByOne":
@@ -152,6 +164,7 @@ class _OneByOne:
     def __init__(self, p: Projection, groups: Groups) -> None:
         self._p, self._groups = p, groups
         self._inputs = groups.split(p.x, p.adapter_dtype)
+        self._unread = p.x.new_empty((), dtype=p.adapter_dtype)
 
     def _adapters(self, sibling: int) -> list[tuple[int, tuple[Tensor, Tensor, float] | None]]:
         """For each group, its position in the projection's lists, and its A, its B and a scale of its own."""
@@ -164,14 +177,13 @@ class _OneByOne:
 
     def add_into(self, out: Tensor, sibling: int) -> None:
         p, groups, dtype = self._p, self._groups, self._p.adapter_dtype
-        unread = p.x.new_empty((), dtype=dtype)
         gates: dict[int, tuple[Tensor, ...]] = {}
         deltas = []
         for group, (rows, (entry, found)) in enumerate(
             zip(self._inputs, self._adapters(sibling), strict=True)
         ):
             if found is None:
-                deltas.append(unread.new_zeros(len(rows), out.shape[1]))
+                deltas.append(rows.new_zeros(len(rows), out.shape[1]))
                 continue
             a, b, scale = found
             low = F.linear(rows, _cast(a, dtype))
@@ -180,7 +192,7 @@ class _OneByOne:
                     gates[entry] = groups.split(_by_token(gate, p), gate.dtype)
                 _gate_in_place(low, gates[entry][group][:, : len(a)])
             scale, b_bias = scale * p.scales[entry], p.b_biases[entry]
-            start, start_scale = (unread, 0) if b_bias is None else (_cast(b_bias, dtype), scale)
+            start, start_scale = (self._unread, 0) if b_bias is None else (_cast(b_bias, dtype), scale)
             deltas.append(torch.addmm(start, low, _cast(b, dtype).t(), beta=start_scale, alpha=scale))
         groups.add_into(out, deltas)
 

@@ -87,6 +87,10 @@ def aligned_like(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 
 def read(table: Tensor, slots: list[int]) -> list[tuple[Tensor, Tensor, float] | None]:
     """These slots' A, B and scale, for code that runs on the host."""
-    rows, scales = table.tolist(), table.view(torch.float64)[:, SCALE].tolist()
-    found = ((_by_key[key] if (key := rows[slot][KEY]) else None, scales[slot]) for slot in slots)
-    return [(held.a, held.b, scale) if held else None for held, scale in found]
+    rows = table.tolist()
+    return [_read_row(rows[slot]) if rows[slot][KEY] else None for slot in slots]
+
+
+def _read_row(row: list[int]) -> tuple[Tensor, Tensor, float]:
+    held = _by_key[row[KEY]]
+    return held.a, held.b, struct.unpack("d", struct.pack("q", row[SCALE]))[0]
