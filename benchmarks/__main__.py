@@ -12,7 +12,21 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from . import changes, embedding, generate, layer, merge, model, peers, results, rewriting, shapes, train, xla
+from . import (
+    changes,
+    diffusion,
+    embedding,
+    generate,
+    layer,
+    merge,
+    model,
+    peers,
+    results,
+    rewriting,
+    shapes,
+    train,
+    xla,
+)
 from .workers import measure
 
 SECTIONS = {
@@ -30,7 +44,13 @@ SECTIONS = {
     "embedding-backward": embedding.backward_jobs,
     "tokens": lambda tuned: model.jobs(model.TOKENS, tuned),
     "merge": merge.jobs,
-    "train": lambda tuned: train.jobs(),
+    "train": lambda tuned: train.jobs(train.USUAL),
+    "train-ranks": lambda tuned: train.jobs(train.RANKS),
+    "prefill-ranks": lambda tuned: model.jobs(model.PREFILL_RANKS, tuned=False),
+    "experts": lambda tuned: model.jobs(model.EXPERTS, tuned=False),
+    "train-experts": lambda tuned: train.jobs(train.EXPERTS),
+    "flux": lambda tuned: diffusion.jobs(diffusion.STOCK),
+    "flux-prepared": lambda tuned: diffusion.jobs(diffusion.PREPARED),
     "dora": lambda tuned: model.jobs(model.DORA, tuned),
     "cpu": lambda tuned: model.jobs(model.CPU, tuned=False),
     "cpu-prepared": lambda tuned: model.jobs(model.PREPARED_CPU, tuned=False),

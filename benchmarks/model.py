@@ -47,7 +47,7 @@ def _eager_logits(
 ) -> torch.Tensor:
     if not routing or not one_by_one:
         return model(**inputs, **routing).logits[:, -1].clone()
-    alone = {}  # PEFT refuses to mix DoRA adapters
+    alone = {}  # PEFT refuses to mix DoRA adapters, and those on experts
     for name in set(routing["adapter_names"]):
         model.set_adapter(name)
         inputs["past_key_values"].reset()
@@ -67,7 +67,7 @@ def _variants(workload: Workload, name: str, model: Any, is_cold: bool) -> list[
     with model.base_model.register_forward_pre_hook(
         lambda _, args, kwargs: inner_inputs.update(kwargs), with_kwargs=True
     ):
-        want = _eager_logits(model, inputs, routings[-1], one_by_one=workload.dora)
+        want = _eager_logits(model, inputs, routings[-1], one_by_one=workload.dora or workload.experts)
     fast, turns = _compiled(workload, name, model), itertools.cycle(routings)
 
     def first_step(routing: dict[str, Any] = routings[0]) -> torch.Tensor:
@@ -122,7 +122,7 @@ def _processes(workload: Workload, tuned: bool) -> list[tuple[str, ...]]:
     if not workload.prepared:
         apart = not workload.tuned or workload.adapters > 1
         return [(OURS, BASE), (INDUCTOR,)] if apart else [(OURS, BASE, INDUCTOR)]
-    if workload.whole:
+    if workload.whole or workload.experts:
         return [(OURS,), (BASE,)]
     if workload.device == "cpu":
         return [(OURS, BASE, EAGER)]
@@ -146,6 +146,8 @@ def jobs(workloads: Sequence[Workload], tuned: bool) -> list[Job]:
 DECODE = [Workload(1, 1, 1), Workload(32, 1, 1)]
 MIX = [Workload(32, 1, 8)]
 PREFILL = [Workload(8, 1024, 1)]
+PREFILL_RANKS = [Workload(8, 1024, 1, rank=128), Workload(8, 1024, 8, prepared=True, rank=64)]
+EXPERTS = [Workload(*shape, prepared=True, experts=True) for shape in ((32, 1, 1), (32, 1, 4), (4, 1024, 1))]
 CPU = [Workload(16, 1, 1, "cpu"), Workload(16, 1, 8, "cpu")]
 PREPARED = [
     Workload(32, 1, 8, prepared=True, bf16_adapters=8),

@@ -20,16 +20,24 @@ class Training(NamedTuple):
     row_length: int
     adapters: int
     dropout: float = 0.0
+    rank: int = 16
+    experts: bool = False
+    device: str = "cuda"
 
     def __str__(self) -> str:
         dropout = f", dropout {self.dropout}" * bool(self.dropout)
-        return f"train, {self.rows} x {self.row_length}, adapters {self.adapters}{dropout}"
+        rank, model = f", rank {self.rank}" * (self.rank != 16), "experts, " * self.experts
+        return f"{model}train, {self.rows} x {self.row_length}, adapters {self.adapters}{dropout}{rank}"
+
+    @property
+    def is_prepared(self) -> bool:
+        return self.adapters > 1 or self.experts
 
 
 def _prepare(training: Training, name: str) -> list[Variant]:
-    workload = Workload(*training[:3], dropout=training.dropout)
+    workload = Workload(**training._asdict())
     base, adapted = random_models(workload)
-    tokens, names = torch.randint(1000, training[:2], device="cuda"), workload.mix()
+    tokens, names = torch.randint(1000, training[:2], device=training.device), workload.mix()
     # The base has nothing to train, so in every variant the gradient flows to the input embeddings.
     embeddings = base.get_input_embeddings()(tokens).requires_grad_()
     base.requires_grad_(False)
@@ -37,7 +45,7 @@ def _prepare(training: Training, name: str) -> list[Variant]:
 
     @torch.enable_grad()
     def step(model: Any, rows: slice = slice(None), **routing: Any) -> Tensor:
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast(training.device, torch.bfloat16):
             loss = model(inputs_embeds=embeddings[rows], labels=tokens[rows], use_cache=False, **routing).loss
         loss.backward()
         return loss
@@ -64,7 +72,7 @@ def _prepare(training: Training, name: str) -> list[Variant]:
         tolerance = 0.1 + 1.2 * relative_error(eager_gradients(), want)
     fast = (
         lora_fused.compile(model)
-        if routing
+        if training.is_prepared and name != BASE
         else torch.compile(model, backend=OURS if name == OURS else "inductor")
     )
     step(fast, **routing)
@@ -89,11 +97,14 @@ def _prepare(training: Training, name: str) -> list[Variant]:
     return [Variant(str(training), name, sample, facts)]
 
 
-def jobs() -> list[Job]:
-    single, mixed = [Training(2, 2048, 1), Training(2, 2048, 1, 0.05)], Training(4, 1024, 4)
-    pairs = [
-        *((each, name) for each in single for name in (BASE, OURS, INDUCTOR)),
-        (mixed, BASE),
-        (mixed, OURS),
+USUAL = [Training(2, 2048, 1), Training(2, 2048, 1, 0.05), Training(4, 1024, 4)]
+RANKS = [Training(2, 2048, 1, rank=rank) for rank in (64, 128)]
+EXPERTS = [Training(2, 2048, 1, experts=True)]
+
+
+def jobs(trainings: list[Training]) -> list[Job]:
+    return [
+        functools.partial(_prepare, each, name)
+        for each in trainings
+        for name in (BASE, OURS, *[INDUCTOR] * (not each.is_prepared))
     ]
-    return [functools.partial(_prepare, *pair) for pair in pairs]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3MoeConfig
 
 from lora_fused._cli.stand_ins import add_random_adapters, sharing_weights
 
@@ -22,6 +22,11 @@ SHAPES = {
     },
 }  # fmt: skip
 WHOLE_LLAMA = {"num_hidden_layers": 32, "vocab_size": 128256}
+MIXTURE = {  # 4 of Qwen3-30B-A3B's 48 layers
+    "num_hidden_layers": 4, "hidden_size": 2048, "num_experts": 128, "moe_intermediate_size": 768,
+    "num_experts_per_tok": 8, "norm_topk_prob": True,
+    "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "vocab_size": 12672,
+}  # fmt: skip
 
 
 class Workload(NamedTuple):
@@ -38,14 +43,17 @@ class Workload(NamedTuple):
     dropout: float = 0.0
     dora: bool = False
     trainable_tokens: int = 0  # of each adapter; the head is then tied
+    rank: int = 16
+    experts: bool = False
 
     def __str__(self) -> str:
         kind = f"decode, rows {self.rows}"
         if self.row_length > 1:
             kind = f"prefill, {self.rows} x {self.row_length}"
-        model = "CPU, " * (self.device == "cpu") + "Llama-3-8B, " * self.whole
+        model = "CPU, " * (self.device == "cpu") + "Llama-3-8B, " * self.whole + "experts, " * self.experts
         adapters = f"adapters {self.adapters}" + f" of {self.loaded}" * bool(self.unused_adapters)
         adapters += ", trainable tokens" * bool(self.trainable_tokens)
+        adapters += f", rank {self.rank}" * (self.rank != 16)
         how = "prepared" if self.prepared else "stock"
         is_all_bf16 = self.bf16_adapters == self.loaded
         adapters += f", {self.bf16_adapters} in bf16" * bool(self.bf16_adapters and not is_all_bf16)
@@ -89,16 +97,20 @@ def _add_like_the_first(model: Any, names: list[str]) -> None:
 
 def with_adapters(base: Any, workload: Workload) -> Any:
     """A PEFT model on the same weights."""
-    settings: dict[str, Any] = {"lora_alpha": 32, "task_type": "CAUSAL_LM"}
+    settings: dict[str, Any] = {"lora_alpha": 2 * workload.rank, "task_type": "CAUSAL_LM"}
     settings |= {"lora_dropout": workload.dropout, "use_dora": workload.dora}
     names = [f"task{i}" for i in range(workload.loaded)]
+    if workload.experts:
+        settings["target_modules"] = [f"{each}_proj" for each in "qkvo"]
+        settings["target_parameters"] = [f"experts.{each}_proj" for each in ("gate_up", "down")]
     if workload.trainable_tokens:
         settings["trainable_token_indices"] = list(range(0, 1000, 1000 // workload.trainable_tokens))[
             : workload.trainable_tokens
         ]
     added = len(names) if workload.trainable_tokens or workload.dora else 1
+    ranks = dict.fromkeys(names[:added], workload.rank)
     with torch.device(workload.device):
-        adapted = add_random_adapters(sharing_weights(base), dict.fromkeys(names[:added], 16), **settings)
+        adapted = add_random_adapters(sharing_weights(base), ranks, **settings)
     _add_like_the_first(adapted, names[added:])
     in_bf16 = set(names[: workload.bf16_adapters])
     for name, parameter in adapted.named_parameters():
@@ -119,6 +131,8 @@ def random_models(workload: Workload) -> tuple[Any, Any]:
     dtype = torch.bfloat16 if workload.device == "cuda" else torch.float32
     shape = SHAPES[workload.device] | (WHOLE_LLAMA if workload.whole else {})
     config = LlamaConfig(**shape | ({"tie_word_embeddings": True} if workload.trainable_tokens else {}))
+    if workload.experts:
+        config = Qwen3MoeConfig(**MIXTURE, experts_implementation="grouped_mm")
     with torch.device(workload.device):
         base = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     return base, with_adapters(base, workload)

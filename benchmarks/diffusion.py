@@ -1,0 +1,101 @@
+"""One denoising step of a Flux transformer, beside the same model with no LoRA."""
+
+import functools
+import random
+from typing import Any, NamedTuple
+
+import torch
+from peft import LoraConfig
+from torch import Tensor
+
+import lora_fused
+from lora_fused._cli.timing import relative_error
+
+from .results import BASE, INDUCTOR, OURS
+from .timing import wall_ms
+from .workers import Job, Variant
+
+FLUX = {"num_layers": 2, "num_single_layers": 4}  # at FLUX.1's widths
+IMAGE_TOKENS, TEXT_TOKENS = 4096, 512
+# Attention and feed-forward linears.
+TARGETS = r".*_blocks\.\d+\.(\S*(to_q|to_k|to_v|to_out\.0|add_out|proj|net\.2)|proj_(mlp|out))"
+
+
+class Denoising(NamedTuple):
+    rank: int
+    stacked: int = 1
+    prepared: bool = False
+    reweighed: bool = False  # before each step
+    max_adapters: int | None = None
+    max_rank: int | None = None
+    device: str = "cuda"
+
+    def __str__(self) -> str:
+        room = f", room for {self.max_adapters} of rank {self.max_rank}" * bool(self.max_rank)
+        how = "prepared" if self.prepared else "stock"
+        return f"Flux, {how}, {self.stacked} of rank {self.rank}{', new strengths' * self.reweighed}{room}"
+
+
+def _inputs(config: Any, device: str) -> dict[str, Tensor]:
+    shapes = {
+        "hidden_states": (1, IMAGE_TOKENS, config.in_channels),
+        "encoder_hidden_states": (1, TEXT_TOKENS, config.joint_attention_dim),
+        "pooled_projections": (1, config.pooled_projection_dim),
+        "timestep": (1,),
+        "img_ids": (IMAGE_TOKENS, 3),
+        "txt_ids": (TEXT_TOKENS, 3),
+    }
+    return {key: torch.randn(shape, device=device, dtype=torch.bfloat16) for key, shape in shapes.items()}
+
+
+def _prepare(denoising: Denoising, name: str) -> list[Variant]:
+    from diffusers import FluxTransformer2DModel
+
+    torch.manual_seed(0)
+    rank, device = denoising.rank, denoising.device
+    with torch.device(device):
+        model: Any = FluxTransformer2DModel(**FLUX).bfloat16().eval()
+    inputs = _inputs(model.config, device)
+    bare = model(**inputs).sample
+    adapters = [f"style{i}" for i in range(0 if name == BASE else denoising.stacked)]
+    for adapter in adapters:  # diffusers keeps them in the model's dtype
+        config = LoraConfig(r=rank, lora_alpha=rank, target_modules=TARGETS, init_lora_weights=False)
+        model.add_adapter(config, adapter)
+
+    def reweigh() -> None:
+        if adapters:
+            model.set_adapters(adapters, [random.uniform(0.7, 0.9) for _ in adapters])
+
+    reweigh()
+    want = model(**inputs).sample
+    if denoising.prepared and name == OURS:
+        fast = lora_fused.compile(model, max_adapters=denoising.max_adapters, max_rank=denoising.max_rank)
+    else:
+        fast = torch.compile(model, backend=OURS if name == OURS else "inductor")
+    facts = {"error": relative_error(fast(**inputs).sample, want)}
+    # Against what the adapters change, or leaving them out could pass.
+    if adapters and not facts["error"] < relative_error(bare, want) / 4:
+        raise AssertionError(f"{denoising}: {name} is wrong: {facts}")
+
+    def step() -> None:
+        if denoising.reweighed:
+            reweigh()
+        fast(**inputs)
+
+    return [Variant(str(denoising), name, lambda: {"ms": wall_ms(step, 5, device)}, facts)]
+
+
+STOCK = [Denoising(32), Denoising(128), Denoising(32, 3)]
+PREPARED = [
+    Denoising(32, 3, prepared=True),
+    Denoising(32, 3, prepared=True, reweighed=True),
+    Denoising(16, prepared=True, max_adapters=8, max_rank=128),
+]
+
+
+def jobs(workloads: list[Denoising]) -> list[Job]:
+    return [
+        functools.partial(_prepare, each, name)
+        for each in workloads
+        for name in (BASE, OURS, *[INDUCTOR] * (not each.prepared))
+    ]
