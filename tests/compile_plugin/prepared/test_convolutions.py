@@ -131,6 +131,16 @@ def test_a_change_of_padding_is_seen(no_grad):
     wrap_around(nn.Module.modules)
 
 
+def test_so_is_a_replaced_method(no_grad):
+    plain, x = network()
+    fast, _ = twins(plain, options=LENIENT)
+    fast(x)
+    for a in (model.base_model.model[0].lora_A.a0 for model in (fast, plain)):
+        a._conv_forward = lambda x, *weights, a=a: nn.Conv2d._conv_forward(a, x.flip(-1), *weights)
+    with pytest.warns(UserWarning, match="keeps PEFT's own code"):
+        assert_close(fast(x), plain(x))
+
+
 @pytest.mark.filterwarnings("ignore:LoRA adapter added")
 def test_groups_keep_pefts_code(no_grad):
     plain = adapted(nn.Sequential(nn.Conv2d(4, 8, 3, groups=2)), (4, 2, 6), target_modules=["0"])

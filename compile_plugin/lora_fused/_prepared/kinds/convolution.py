@@ -88,6 +88,8 @@ class Convolution(LinearLora):
         seen.dicts(vars(base))
         if not (type(a) is type(b) is type(base) and a.bias is None and a.groups == b.groups == 1):
             return False
+        if any(callable(value) for module in (a, b) for value in vars(module).values()):
+            return False  # a method was replaced, as for images that tile on one axis
         ones = (1,) * len(base.kernel_size)
         pointwise = Window(ones, ones, (0,) * len(ones), ones, "zeros")
         return (_window_of(a), _window_of(b)) == (_window_of(base), pointwise)
