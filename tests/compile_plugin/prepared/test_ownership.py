@@ -60,6 +60,34 @@ def test_generate_with_images(counts, beams):
         assert_close(got[row], alone(plain, name).generate(**batch, **settings).logits[0].chunk(2)[row])
 
 
+def test_a_second_turn_brings_only_its_own_images():
+    plain, first, second = llava(target_modules=["fc1", "down_proj"]), with_images(2, 0), with_images(0, 2)
+    second["input_ids"] = torch.cat([first["input_ids"], second["input_ids"]], 1)
+    settings = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
+
+    def converse(model, **routing):
+        cache = model(**first, **routing, use_cache=True).past_key_values
+        return model.generate(**second, **settings, **routing, past_key_values=cache).logits[0]
+
+    want = [converse(alone(plain, name))[row] for row, name in enumerate(NAMES)]
+    assert_close(converse(lora_fused.prepare(plain), adapter_names=NAMES), torch.stack(want))
+
+
+def test_a_medium_that_we_do_not_know_is_refused():
+    """Video-LLaVA's images come as `pixel_values_images`, and would pass for the video's frames."""
+    like = llava().config
+    config = hf.VideoLlavaConfig(
+        vision_config=like.vision_config, text_config=like.text_config, image_token_index=IMAGE,
+        video_token_index=VIDEO,
+    )  # fmt: skip
+    fast = lora_fused.prepare(adapted(hf.VideoLlavaForConditionalGeneration(config), (4, 4)))
+    tokens = with_images(1, 0)["input_ids"]
+    tokens[1, :10] = VIDEO
+    media = {"pixel_values_images": randn(1, 3, 8, 8), "pixel_values_videos": randn(1, 2, 3, 8, 8)}
+    with pytest.raises(ValueError, match="the prompts' placeholders do not show"):
+        fast(input_ids=tokens, **media, adapter_names=NAMES)
+
+
 def test_images_in_a_packed_row():
     fast, plain = twins(llava(target_modules=["fc1", "down_proj"]))
     batch = with_images(2, 1)
@@ -108,6 +136,25 @@ def test_packed_patches_follow_their_row():
     assert_rows_are_their_own(fast, plain, with_patches([(VIDEO, (2, 2, 2))], [(VIDEO, (1, 4, 6))]))
     with pytest.raises(ValueError, match=r"visual\S* belongs to: the prompts' placeholders"):
         fast(**with_patches([(VIDEO, (1, 2, 2))], [(IMAGE, (1, 2, 2))]), adapter_names=NAMES)
+
+
+def test_experts_beside_packed_patches():
+    text = {"vocab_size": 131, "hidden_size": 24, "num_hidden_layers": 1, "head_dim": 12}
+    text |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 2]}
+    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 24}
+    tower |= {"patch_size": 2, "num_position_embeddings": 16, "deepstack_visual_indexes": []}
+    base = hf.Qwen3VLMoeForConditionalGeneration(
+        hf.Qwen3VLMoeConfig(text_config=text, vision_config=tower, image_token_id=IMAGE, video_token_id=VIDEO)
+    )
+    plain = adapted(base, (4, 4), target_modules=["qkv"], target_parameters=["experts.gate_up_proj"])
+    fast = lora_fused.prepare(copy.deepcopy(plain))
+    assert_rows_are_their_own(fast, plain, with_patches([(IMAGE, (1, 4, 4))], [(IMAGE, (1, 4, 2))]))
+    settings = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    settings["input_ids"] = randint(2, 100, 2, 5)  # whose positions then have 4 on their first axis
+    want = [alone(plain, name).generate(**settings).logits[1][row] for row, name in enumerate(NAMES)]
+    assert_close(fast.generate(**settings, adapter_names=NAMES).logits[1], torch.stack(want))
 
 
 @pytest.mark.slow

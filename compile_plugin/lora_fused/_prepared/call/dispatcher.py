@@ -20,8 +20,8 @@ from ..subclassing import plain_forward
 from . import caches, notices, router
 from .inventory import Inventory
 from .layers import LayerState, Refused
-from .mix import Mix, Packed, batch_size, names_in, read_call, repeated, sequence_inputs
-from .ownership import Ownership
+from .mix import Mix, Packed, batch_size, names_in, read_call, repeated
+from .ownership import Ownership, new_turn
 from .routing import Routing, in_force
 from .runner import Purpose, Runner, with_our_settings
 
@@ -89,7 +89,8 @@ class Dispatcher:
             may_pack = not generates and not has_encoder
             mix, owners = (None, None) if names is None else read_call(names, args, kwargs, may_pack)
             reports = [(report, len(report.graphs)) for report in listening_reports()]
-            self.calls.append(Call(mix, tracer, (args, dict(kwargs)), generates, owners))
+            inputs = new_turn(args, kwargs) if generates and mix else (args, dict(kwargs))
+            self.calls.append(Call(mix, tracer, inputs, generates, owners))
             self.calls[-1].eager = isinstance(names, Packed)  # a paged cache breaks the graph in each layer
             try:
                 with _recompiles.expected(), self._enabled_for(mix):
@@ -172,8 +173,8 @@ class Dispatcher:
         with self.routed(call, repeats, gradients_last, (args, kwargs)) as routing:
             if call.mix and is_by_row and not call.generates:
                 self.ownership.try_other_rows(routing, module, args, kwargs)
-            routing.sequences, was_by_peft = sequence_inputs(args, kwargs), routing.all_by_peft
-            first_node = eager.next_autograd_node()
+            routing.sequences = self.ownership.foldable(call.towers, args, kwargs)
+            first_node, was_by_peft = eager.next_autograd_node(), routing.all_by_peft
             outputs = self.run(call, module, tracer, args, kwargs)
         if routing.all_by_peft and not was_by_peft:
             self.notices.of_the_call(

@@ -43,13 +43,21 @@ def owners_by_tower(
 ) -> dict[str, Owners]:
     """`owners` has one for each of the `tokens`. A tower is left out unless the inputs show its owners."""
     given = [medium for medium in _MEDIA if isinstance(kwargs.get(medium.key), Tensor)]
-    found = {}
+    found: dict[str, Owners | None] = {}
+    if any(map(_is_another_medium, kwargs.items())):
+        return {}  # it may pass through the same tower
     for medium in given:
         placeholder = getattr(config, f"{medium.name}_token_id", None)
         # A tower that runs for images and again for videos cannot tell which run is which.
         if placeholder is not None and sum(other.tower == medium.tower for other in given) == 1:
             found[medium.tower] = _owners_of(medium, (tokens == placeholder).cpu(), owners, kwargs)
     return {tower: own for tower, own in found.items() if own is not None}
+
+
+def _is_another_medium(item: tuple[str, object]) -> bool:
+    key, value = item
+    is_known = "mask" in key or key == "inputs_embeds" or any(key == medium.key for medium in _MEDIA)
+    return not is_known and isinstance(value, Tensor) and value.is_floating_point() and value.dim() > 2
 
 
 def _owners_of(medium: _Medium, held: Tensor, owners: Tensor, kwargs: Mapping[str, object]) -> Owners | None:

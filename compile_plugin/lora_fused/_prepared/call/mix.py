@@ -25,11 +25,14 @@ def batch_size(args: Sequence[Any], kwargs: Mapping[str, Any]) -> int | None:
     return None
 
 
+def has_a_ragged_input(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Such as image patches, of which there could by chance be as many as there are tokens."""
+    rows, values = (1, batch_size(args, kwargs)), (*args, *{**kwargs, "position_ids": None}.values())
+    return any(isinstance(value, Tensor) and value.dim() > 1 and len(value) not in rows for value in values)
+
+
 def sequence_inputs(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Tensor, ...]:
-    """The inputs that are [rows, tokens, ...]. None of them if another, such as image patches, is ragged."""
-    rows = (1, batch_size(args, kwargs))
-    if any(isinstance(v, Tensor) and v.dim() > 1 and len(v) not in rows for v in (*args, *kwargs.values())):
-        return ()
+    """The inputs that are [rows, tokens, ...]."""
     values = (*args[:1], *map(kwargs.get, _SEQUENCE_INPUTS))
     return tuple(value for value in values if isinstance(value, Tensor) and value.dim() > 1)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from ..._compat import eager, peft
 from ..kinds.convolution import Convolution
@@ -16,7 +16,7 @@ from ..kinds.rows import RowError, Unit
 from ..subclassing import plain_forward
 from . import media
 from .layers import LayerState, Refused
-from .mix import Mix, only, sequence_inputs
+from .mix import Mix, has_a_ragged_input, only, sequence_inputs
 from .packing import kept_for_logits
 from .routing import ForPeft, Routing, in_force
 
@@ -74,6 +74,20 @@ def _tokens(args: Sequence[object], kwargs: Mapping[str, object]) -> Tensor | No
     return tokens if isinstance(tokens, Tensor) and not tokens.is_floating_point() else None
 
 
+def new_turn(
+    args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[Sequence[object], dict[str, object]]:
+    """`generate` takes all of a conversation's tokens, but only the media that its cache has not seen."""
+    tokens, cache, mask = _tokens(args, kwargs), kwargs.get("past_key_values"), kwargs.get("attention_mask")
+    if tokens is None or not isinstance(cache, Cache):
+        return args, dict(kwargs)
+    is_whole = not isinstance(mask, Tensor) or mask.shape[-1] == tokens.shape[-1]
+    new = tokens[..., int(cache.get_seq_length()) :] if is_whole else tokens
+    return [new if v is tokens else v for v in args], {
+        k: new if v is tokens else v for k, v in kwargs.items()
+    }
+
+
 @contextlib.contextmanager
 def _in_eval_mode(model: nn.Module) -> Iterator[None]:
     """Or a batch norm would learn from the trial."""
@@ -95,7 +109,8 @@ class Ownership:
         self._experts = [state for state in states if _IN_AN_EXPERT.search(state.path)]
         self._placeholders = set(_placeholders(getattr(core, "config", None)))
         self._beside_text: list[LayerState] = []
-        if self._placeholders and hasattr(core, "get_decoder"):
+        self._knows_the_text = bool(self._placeholders) and hasattr(core, "get_decoder")
+        if self._knows_the_text:
             decoder = core.get_decoder()  # type: ignore[operator]
             text = {module for _, module in peft.outer_modules(decoder) if decoder is not core}
             heads = (module for module in core.children() if isinstance(module, peft.Wrapper))
@@ -110,6 +125,13 @@ class Ownership:
         self.has_torch_encoders = any(
             isinstance(m, nn.TransformerEncoderLayer) for _, m in peft.outer_modules(core)
         )
+
+    def foldable(
+        self, towers: Collection[str], args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> tuple[Tensor, ...]:
+        """The inputs whose tokens a layer may fold into its first axis. `towers` have their own routing."""
+        is_all_text = self._knows_the_text and all(state.part in towers for state in self._beside_text)
+        return sequence_inputs(args, kwargs) if is_all_text or not has_a_ragged_input(args, kwargs) else ()
 
     def of_media(
         self, owners: Tensor | None, args: Sequence[object], kwargs: Mapping[str, object]
@@ -168,7 +190,7 @@ class Ownership:
         the rows. So unless a batch of another shape has passed, one is made and run, with no adapter."""
         if self.has_seen_rows or routing.all_by_peft or routing.for_peft is None:
             return
-        rows, inputs = len(routing.for_peft.mix), sequence_inputs(args, kwargs)
+        rows, inputs = len(routing.for_peft.mix), self.foldable((), args, kwargs)
         is_shared = torch.distributed.is_available() and torch.distributed.is_initialized()  # it could hang
         if rows == 1 or is_shared or not any(each.shape[1] == rows for each in inputs):
             return
@@ -182,7 +204,7 @@ class Ownership:
             {k: cut(v) for k, v in kwargs.items() if isinstance(v, Tensor | bool)},
         )
         trial = Routing(
-            (), None, sequence_inputs(args, kwargs),
+            (), None, self.foldable((), args, kwargs),
             shared=routing.shared, for_peft=ForPeft([()] * count, False), all_by_peft=True,
         )  # fmt: skip
         gpus = [each.device for each in inputs if each.is_cuda]

@@ -20,7 +20,6 @@ from ..._compat import eager, transformers
 from ..._compat.transformers import cache_layers_in, halves_of
 from ..call.caches import KeptLayer
 from ..call.dispatcher import Call, Dispatcher, Kwargs
-from ..call.mix import sequence_inputs
 from ..call.runner import Purpose
 from ..subclassing import Mixin, has_own_forward, plain_class
 
@@ -39,7 +38,7 @@ def run(
             for encoder in dispatcher.ownership.encoders if dispatcher.runner else ():
                 compiled = functools.partial(dispatcher.run, call, encoder, call.tracer)
                 stack.enter_context(dispatcher.diverting(call, encoder, compiled))
-            routing.sequences = sequence_inputs(args, kwargs)
+            routing.sequences = dispatcher.ownership.foldable(call.towers, args, kwargs)
             call.is_settled = call.generations == 1 and not _runs_users_code(dispatcher, args, kwargs)
             outputs = plain(core, *args, **kwargs)
     finally:
