@@ -51,12 +51,25 @@ def plain_forward(module: nn.Module) -> Callable[..., Any]:
     return plain_class(module).forward
 
 
+class _EqualToPlain(type):
+    """diffusers' `from_pipe` leaves out a model unless its class is `in` a tuple of the classes it takes."""
+
+    def __eq__(cls: Any, other: object) -> bool:
+        return other is cls or other is cls._plain_class
+
+    __hash__ = type.__hash__  # caches must keep the two apart
+
+
 @functools.cache
 def _subclass(plain: type, mixins: tuple[type, ...], methods: Callable[[Any], dict[str, Any]] | None) -> type:
     # transformers and PEFT look models up by their class's name, and write it into saved configs.
     names = {"__module__": plain.__module__, "__qualname__": plain.__qualname__, "__doc__": plain.__doc__}
     own = methods(plain) if methods else {}
-    return type(plain)(plain.__name__, (*mixins, plain), {**names, **own, "_plain_class": plain})
+    is_diffusers = type(plain) is type and any(
+        each.__module__.startswith("diffusers.") for each in plain.__mro__
+    )
+    metaclass = _EqualToPlain if is_diffusers else type(plain)
+    return metaclass(plain.__name__, (*mixins, plain), {**names, **own, "_plain_class": plain})
 
 
 def _set_class(module: nn.Module, new: type[nn.Module]) -> None:

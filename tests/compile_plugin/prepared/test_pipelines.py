@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from peft import LoraConfig
 
 import lora_fused
 from graph_runs import no_compile
@@ -53,7 +54,7 @@ def test_loras_come_and_go(build):
         lambda p: p.enable_lora(),
         lambda p: (p.set_adapters("oil"), p.delete_adapters("ink")),
         loading(tiny.lora(8), "oil", hotswap=True),
-        lambda p: p.fuse_lora(lora_scale=0.5),
+        lambda p: p.fuse_lora(lora_scale=0.5, adapter_names=["oil"]),
         lambda p: p.unfuse_lora(),
         lambda p: p.unload_lora_weights(),
         loading(oil, "again"),
@@ -185,6 +186,49 @@ def test_a_mix_is_applied_or_refused():
     pipe.transformer.forward = plain.forward
     with pytest.raises(RuntimeError, match="in a way that drops them"):
         tiny.run(pipe, adapter_names=["ink", "__base__"])
+
+
+def test_a_pipeline_that_shares_the_denoiser():
+    tiny = Tiny(sdxl)
+    loading(tiny.lora(4), "ink")(tiny.stock)
+    want = torch.cat([alone(tiny, "ink")[:2], alone(tiny, "__base__")[2:]])
+    other = type(tiny.stock).from_pipe(lora_fused.prepare(copy.deepcopy(tiny.stock)))
+    with pytest.raises(ValueError, match="drops them, since only its UNet2DConditionModel is prepared"):
+        tiny.run(other, adapter_names=["ink", "__base__"])
+    assert_close(tiny.run(lora_fused.prepare(other), adapter_names=["ink", "__base__"]), want, 1e-3)
+
+
+def test_loras_in_a_vae_refuse_a_mix():
+    tiny = Tiny(sdxl)
+    pipe = lora_fused.prepare(tiny.stock)
+    pipe.vae.add_adapter(LoraConfig(target_modules=["conv_out"]), "ink")
+    with pytest.raises(ValueError, match="runs the LoRAs of its AutoencoderKL in a way that drops them"):
+        tiny.run(pipe, adapter_names=["ink", "__base__"], output_type="pt")
+
+
+class EndToEnd(tiny_pipelines.diffusers.FluxPipeline):
+    """It runs its whole batch twice over: for copies, or, as CogVideoX's does, overruling their number."""
+
+    def __call__(self, prompt_embeds, pooled_prompt_embeds, num_images_per_prompt, overrules, **_):
+        if overrules:
+            num_images_per_prompt = 1  # noqa: F841
+        texts, pooled = (torch.cat([each] * 2) for each in (prompt_embeds, pooled_prompt_embeds))
+        images, ids = texts[..., :4], texts.new_zeros(6, 3)
+        return self.transformer(
+            images, encoder_hidden_states=texts, pooled_projections=pooled, timestep=pooled[:, 0],
+            img_ids=ids, txt_ids=ids,
+        )  # fmt: skip
+
+
+def test_a_batch_that_is_laid_out_in_another_way():
+    tiny = Tiny(flux)
+    loading(tiny.lora(4), "ink")(tiny.stock)
+    pipe, copies = EndToEnd(**tiny.stock.components), {"num_images_per_prompt": 2}
+    want = tiny.run(pipe, **copies, overrules=True)
+    got = tiny.run(lora_fused.prepare(pipe), **copies, overrules=True, adapter_names=["ink", "__base__"])
+    assert torch.isclose(got, want, atol=1e-4).flatten(1).all(1).tolist() == [True, False] * 2
+    with pytest.raises(ValueError, match="cannot tell which of the 2 prompts"):
+        tiny.run(pipe, **copies, overrules=False, adapter_names=["ink", "__base__"])
 
 
 def test_a_bad_file_leaves_the_pipeline_as_it_was():

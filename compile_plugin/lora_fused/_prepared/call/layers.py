@@ -1,5 +1,6 @@
 """Adapted layers in a prepared model. Outside a call of that model they are PEFT's own."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -148,6 +149,7 @@ class _Layer(Mixin):
 
 
 def _noticed(plain: Callable[..., object]) -> Callable[..., object]:
+    @functools.wraps(plain)  # diffusers reads the signature of `merge`
     def method(self: _Layer, *args: object, **kwargs: object) -> object:
         self._lora_fused.shared.changed()
         return plain(self, *args, **kwargs)

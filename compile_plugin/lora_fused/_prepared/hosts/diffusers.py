@@ -2,21 +2,39 @@
 
 import contextlib
 import contextvars
+import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from ..._compat import peft
+from ..._compat import frames, peft
 from ..call.dispatcher import Kwargs
 from ..call.mix import Mix, batch_size, only, repeated
 
 _MOST_GUIDES = 3  # without the prompt, with it, and with an image or perturbed attention
+_COPIES = ("num_images_per_prompt", "num_videos_per_prompt", "num_waveforms_per_prompt")
 
 
 def takes_loras_later(model: nn.Module) -> bool:
     """It stays prepared while it has none."""
     return hasattr(type(model), "load_lora_adapter")
+
+
+def _running_pipeline() -> Mapping[str, Any]:
+    """The variables of its `__call__`, which may have overruled its arguments or swallowed some."""
+    kind = getattr(sys.modules.get("diffusers.pipelines.pipeline_utils"), "DiffusionPipeline", None)
+    calls = (frame for frame in frames.callers() if kind and frame.f_code.co_name == "__call__")
+    return next((frame.f_locals for frame in calls if isinstance(frame.f_locals.get("self"), kind or ())), {})
+
+
+def _copies_lie_together(kwargs: Kwargs, copies: int, rows: int) -> bool:
+    texts = kwargs.get("encoder_hidden_states")
+    if copies == 1 or not isinstance(texts, Tensor) or len(texts) != rows:
+        return True
+    by_prompt = texts.unflatten(0, (-1, copies))
+    return by_prompt.allclose(by_prompt[:, :1], rtol=1e-2, atol=1e-2, equal_nan=True)
 
 
 @dataclass
@@ -25,19 +43,23 @@ class Share:
 
     mix: Mix  # with a row for each prompt
     adapters: Collection[str]  # those that it holds
-    copies: int | None  # of each prompt in a denoiser's batch; None for an encoder
+    is_denoiser: bool
     was_taken: bool = False
 
-    def names_for(self, model: nn.Module, rows: int | None) -> list[dict[str, float]]:
-        mix = repeated(only(self.mix, self.adapters), self.copies or 1)
-        if rows is not None and len(set(mix)) == 1:
-            mix = mix[:1] * rows
-        elif rows is not None and self.copies and rows // len(mix) <= _MOST_GUIDES:
-            mix *= rows // len(mix)  # guidance joins whole batches end to end
+    def names_for(self, model: nn.Module, args: Sequence[object], kwargs: Kwargs) -> list[dict[str, float]]:
+        mix, rows = only(self.mix, self.adapters), batch_size(args, kwargs)
+        if len(set(mix)) == 1:
+            mix = mix[:1] * (rows := rows or 1)
+        elif rows is not None and self.is_denoiser:
+            copies = next(filter(None, map(_running_pipeline().get, _COPIES)), 1)
+            guides, rest = divmod(rows, len(mix) * copies)  # guidance joins whole batches end to end
+            fits = not rest and guides <= _MOST_GUIDES
+            is_known = fits and (self.was_taken or _copies_lie_together(kwargs, copies, rows))
+            mix = repeated(mix, copies) * guides if is_known else []
         if len(mix) != rows:
             raise ValueError(
-                f"adapter_names: cannot tell which of the {len(self.mix)} prompts each of the {rows} rows "
-                f"given to {type(model).__name__} belongs to"
+                f"adapter_names: cannot tell which of the {len(self.mix)} prompts each row of the input "
+                f"to {type(model).__name__} belongs to"
             )
         self.was_taken = True
         return list(map(dict, mix))
@@ -58,7 +80,12 @@ def sharing(shares: Mapping[nn.Module, Share]) -> Iterator[None]:
 def add_names(model: nn.Module, args: Sequence[object], kwargs: Kwargs) -> None:
     """Those of the pipeline's call, which has no way to hand them on."""
     if (shares := _shares.get()) and model in shares:
-        kwargs["adapter_names"] = shares[model].names_for(model, batch_size(args, kwargs))
+        kwargs["adapter_names"] = shares[model].names_for(model, args, kwargs)
+    elif takes_loras_later(model) and (call := _running_pipeline()).get("kwargs", {}).get("adapter_names"):
+        raise ValueError(
+            f"adapter_names: this {type(call['self']).__name__} drops them, since only its "
+            f"{type(model).__name__} is prepared. Call lora_fused.prepare on the pipeline."
+        )
 
 
 def take_scale(kwargs: Kwargs) -> float | None:

@@ -11,12 +11,12 @@ from typing import Any
 from torch import nn
 
 from ..._compat import dynamo, peft
+from ..call.dispatcher import Dispatcher
 from ..call.mix import check_names, read_mix
 from ..subclassing import has_own_forward, state_of
 from . import diffusers, loading, model
 
 _DENOISERS = ("transformer", "unet")  # or a name that starts so, as Wan's `transformer_2`
-_COPIES = ("num_images_per_prompt", "num_videos_per_prompt", "num_waveforms_per_prompt")
 
 
 def _modules(pipe: Any) -> dict[str, nn.Module]:
@@ -62,18 +62,12 @@ def _call_with_a_mix(
     plain: Callable[..., object], pipe: Any, names: object, *args: Any, **kwargs: Any
 ) -> object:
     bound = inspect.signature(plain).bind(pipe, *args, **kwargs)
-    bound.apply_defaults()
     if (prompts := _prompts(bound.arguments)) is None:
         raise ValueError("adapter_names: it has an item for each prompt, so pass prompt or prompt_embeds")
     mix, denoisers = read_mix(names, prompts) or [], _denoisers(pipe)
     held = {part: _adapters_in(part) for part in _modules(pipe).values()}
     check_names(mix, set().union(*held.values()))
-    copies = next((bound.arguments[key] for key in _COPIES if bound.arguments.get(key)), 1)
-    shares = {
-        part: diffusers.Share(mix, own, copies if part in denoisers else None)
-        for part, own in held.items()
-        if own
-    }
+    shares = {part: diffusers.Share(mix, own, part in denoisers) for part, own in held.items() if own}
     with contextlib.ExitStack() as stack:
         for part in (part for part in shares if state_of(part) is None):  # a text encoder, say
             if has_own_forward(part):
@@ -83,12 +77,23 @@ def _call_with_a_mix(
                 )
             model.prepare(part, None, None, None)
             stack.callback(model.unprepare, part)
+        for dispatcher in (state_of(part) for part in shares if part not in denoisers):
+            for state in dispatcher.inventory.states if dispatcher.runner is None else ():
+                refuse = functools.partial(_refuse_outside_a_call, dispatcher)
+                stack.enter_context(peft.base_of(state.layer).register_forward_pre_hook(refuse))
         with diffusers.all_scaled(shares, diffusers.take_scale(kwargs)), diffusers.sharing(shares):
             outputs = plain(pipe, *args, **kwargs)
     asked = [shares[part] for part in denoisers if part in shares]
     if asked and not any(share.was_taken for share in asked):
         raise RuntimeError(f"adapter_names: {type(pipe).__name__} ran its denoiser in a way that drops them")
     return outputs
+
+
+def _refuse_outside_a_call(dispatcher: Dispatcher, *_: object) -> None:
+    """As in a VAE's `decode`, which goes round its `forward`."""
+    if not dispatcher.calls:
+        name = type(dispatcher.model).__name__
+        raise ValueError(f"adapter_names: the pipeline runs the LoRAs of its {name} in a way that drops them")
 
 
 def _adapters_in(module: nn.Module) -> set[str]:
