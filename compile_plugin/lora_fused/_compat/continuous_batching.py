@@ -55,8 +55,9 @@ def is_known() -> bool:
 
 
 def is_step(kwargs: Mapping[str, object]) -> bool:
-    """Whether a forward's arguments are those of a step."""
-    return "write_index" in kwargs and "read_index" in kwargs
+    """Whether a forward's arguments are those of a step, or of the trial that finds the cache's shapes."""
+    is_trial = type(kwargs.get("cache")).__module__.startswith(_FOLDER)
+    return is_trial or ("write_index" in kwargs and "read_index" in kwargs)
 
 
 def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:

@@ -74,7 +74,9 @@ MODELS = {
 @pytest.mark.parametrize("kind", MODELS)
 def test_generate_batch(kind):
     (fast, plain), inputs = twins(MODELS[kind]()), prompts(5, 21, 3, 17)
-    got = fast.generate_batch(inputs, adapter_names=NAMES, **settings())
+    with lora_fused.capture() as report:
+        got = fast.generate_batch(inputs, adapter_names=NAMES, **settings())
+    assert not report.graphs, "the trial for the cache's shapes is not worth a compile"
     want = [continuation(plain, *pair) for pair in zip(NAMES, inputs, strict=True)]
     assert [each.generated_tokens for each in got.values()] == want
 
