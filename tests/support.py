@@ -5,9 +5,11 @@ import os
 import re
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 import torch
+from packaging.version import Version
 from torch.utils._pytree import tree_leaves
 
 import lora_fused
@@ -18,6 +20,13 @@ on_cpu_only = pytest.mark.skipif(DEVICE != "cpu", reason="a device-side assertio
 QUICK = {"lower": "aot_eager", "strict": True}
 LENIENT = {"lower": "aot_eager"}
 OLDEST_TORCH = torch.__version__ < "2.10"
+
+
+def is_older(package, release):
+    return Version(metadata.version(package)) < Version(release)
+
+
+needs_named_requests = pytest.mark.skipif(is_older("transformers", "5.27"), reason="needs transformers 5.27")
 
 
 def needs_compiled_checkpoints():

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 
 import lora_fused
 from peft_models import alone, base_llama, small
+from support import needs_named_requests
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:lora_fused")]
 PROMPT = "The best way to learn is"
@@ -34,6 +35,7 @@ def base(tmp_path):
     return model
 
 
+@needs_named_requests
 def test_serving(base, tmp_path, monkeypatch, capsys):
     plain = small((4, 8), base).cpu()
     plain.save_pretrained(tmp_path)

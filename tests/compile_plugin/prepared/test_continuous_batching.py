@@ -11,9 +11,9 @@ import transformers
 
 import lora_fused
 from peft_models import alone, base_llama, mixture, small, twins
-from support import DEVICE
+from support import DEVICE, needs_named_requests
 
-pytestmark = pytest.mark.filterwarnings("ignore:lora_fused. continuous batching")
+pytestmark = [needs_named_requests, pytest.mark.filterwarnings("ignore:lora_fused. continuous batching")]
 NAMES, STEPS = ["a1", "__base__", "a0", "a2"], 6
 TARGETS = ["q_proj", "v_proj", "down_proj", "lm_head"]
 

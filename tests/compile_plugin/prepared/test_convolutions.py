@@ -10,11 +10,12 @@ from torch import nn
 import lora_fused
 from graph_runs import no_compile
 from peft_models import MIX, adapted, alone, twins
-from support import DEVICE, LENIENT, QUICK, assert_close, randn
+from support import DEVICE, LENIENT, QUICK, assert_close, is_older, randn
 
 WINDOWS = {
     "1-D": (1, {"kernel_size": 3, "stride": 2, "padding": 1}),
-    "2-D": (2, {"kernel_size": (3, 2), "stride": (1, 2), "padding": (2, 1), "dilation": (2, 1)}),
+    "2-D": (2, {"kernel_size": (3, 2), "stride": (1, 2), "padding": (2, 1)}),
+    "dilated": (2, {"kernel_size": 3, "dilation": (2, 1)}),
     "3-D": (3, {"kernel_size": 3, "stride": (1, 2, 2), "bias": False}),
     "pointwise": (2, {"kernel_size": 1}),
     "patches": (2, {"kernel_size": 2, "stride": 2}),
@@ -29,6 +30,8 @@ def without_tf32(monkeypatch):
 
 
 def network(window="2-D", ranks=(4, 8, 3), **settings):
+    if window in ("dilated", "circular") and is_older("peft", "0.22"):
+        pytest.skip("PEFT does not give A the dilation and the padding mode of its base")
     axes, shape = WINDOWS[window]
     base = nn.Sequential(getattr(nn, f"Conv{axes}d")(5, 24, **shape), nn.Tanh())
     return adapted(base, ranks, target_modules=["0"], lora_alpha=6, **settings), randn(5, 5, *[6] * axes)

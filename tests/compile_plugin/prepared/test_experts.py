@@ -83,6 +83,8 @@ def test_an_idle_expert_gets_a_zero_gradient_and_the_bits_repeat(compiles):
 def test_checkpoints_recompute_their_own_mix():
     needs_compiled_checkpoints()
     plain = mixture().train()
+    # For the layer without adapters: in transformers 5.17, the default's backward does not compile on a CPU.
+    plain.set_experts_implementation("batched_mm")
     plain.base_model.set_adapter(["a0", "a1", "a2"])
     batch, whole = prompt(), lora_fused.prepare(copy.deepcopy(plain))
     plain.gradient_checkpointing_enable({"use_reentrant": False})
