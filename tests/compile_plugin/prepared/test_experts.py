@@ -12,7 +12,16 @@ from torch import nn
 import lora_fused
 from graph_runs import no_compile, recordings
 from peft_models import MIX, adapted, alone, assert_same_steps, logits, mixture, prompt, twins
-from support import DEVICE, LENIENT, QUICK, assert_close, needs_compiled_checkpoints, randn, rms_error
+from support import (
+    DEVICE,
+    LENIENT,
+    QUICK,
+    assert_close,
+    is_older,
+    needs_compiled_checkpoints,
+    randn,
+    rms_error,
+)
 
 FAMILIES = {
     "Qwen3MoeForCausalLM": "the usual layout",
@@ -80,11 +89,11 @@ def test_an_idle_expert_gets_a_zero_gradient_and_the_bits_repeat(compiles):
     assert a.view(4, -1).any(1).sum() == 2
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(is_older("transformers", "5.27"), reason="its own experts' backward may not compile")
 def test_checkpoints_recompute_their_own_mix():
     needs_compiled_checkpoints()
     plain = mixture().train()
-    # For the layer without adapters: in transformers 5.17, the default's backward does not compile on a CPU.
-    plain.set_experts_implementation("batched_mm")
     plain.base_model.set_adapter(["a0", "a1", "a2"])
     batch, whole = prompt(), lora_fused.prepare(copy.deepcopy(plain))
     plain.gradient_checkpointing_enable({"use_reentrant": False})
@@ -280,6 +289,7 @@ def test_only_a_weight_of_linear_is_routed(kind):
     assert report.counts["lora"] == issubclass(kind, Casts)
 
 
+@pytest.mark.slow
 def test_the_plain_backend_names_the_cure_once():
     plain = mixture(ranks=(4,), target_modules=["q_proj"])
     fast = torch.compile(copy.deepcopy(plain), backend="lora_fused", options=LENIENT)

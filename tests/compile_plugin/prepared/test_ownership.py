@@ -32,6 +32,7 @@ def with_images(*counts):
     return {"input_ids": tokens, "pixel_values": randn(sum(counts), 3, 8, 8)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["fc1", "linear_1", "patch_embedding"])
 def test_images_follow_their_row(target):
     fast, plain = twins(llava(target_modules=[target, "down_proj"]), options=LENIENT)
