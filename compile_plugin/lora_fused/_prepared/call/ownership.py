@@ -36,12 +36,17 @@ def _placeholders(config: object) -> Iterator[int]:
             yield from _placeholders(value)
 
 
+def _is_apart(core: Any, encoder: object) -> bool:
+    """For an encoder that it lacks, a model gives itself, its backbone or None."""
+    return encoder not in (None, core, core.base_model)
+
+
 def _parts(core: Any) -> dict[nn.Module, str]:
     """The modules that may see other rows than the text does."""
     if not isinstance(core, PreTrainedModel):
         return {}
     towers = {media.VISION: core.get_encoder("image"), media.AUDIO: core.get_encoder("audio")}
-    roots = {tower: part for part, tower in towers.items() if tower not in (core, core.base_model)}
+    roots = {tower: part for part, tower in towers.items() if _is_apart(core, tower)}
     if len(roots) == 1 and hasattr(core.base_model, "multi_modal_projector"):
         roots[core.base_model.multi_modal_projector] = next(iter(roots.values()))
     if (head := core.get_output_embeddings()) is not None:
@@ -58,7 +63,7 @@ def _encoders(core: Any, states: Sequence[LayerState]) -> list[nn.Module]:
     return [
         encoder
         for encoder in dict.fromkeys(found)
-        if encoder not in (core, core.base_model)
+        if _is_apart(core, encoder)
         and not peft.is_adapted(encoder)
         and any(module in layers for _, module in peft.outer_modules(encoder))
     ]
