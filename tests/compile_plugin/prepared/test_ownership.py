@@ -10,7 +10,7 @@ from torch import nn
 import lora_fused
 from graph_runs import no_compile
 from peft_models import adapted, alone, base_llama, twins
-from support import DEVICE, LENIENT, assert_close, randint, randn
+from support import DEVICE, LENIENT, OLDEST_TORCH, assert_close, randint, randn
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 IMAGE, VIDEO, NAMES = 120, 121, ["a0", "a1"]
@@ -164,7 +164,8 @@ def test_generate_with_a_tower_that_breaks_the_graph():
     settings = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
     with lora_fused.capture() as report:
         got = twins(plain)[0].generate(**batch, **settings, adapter_names=NAMES).logits[1]
-    assert any("qkv" in rewrite.module_path for rewrite in report.rewrites)
+    if not OLDEST_TORCH:  # which cannot compile this tower's attention
+        assert any("qkv" in rewrite.module_path for rewrite in report.rewrites)
     for row, name in enumerate(NAMES):
         assert_close(got[row], alone(plain, name).generate(**batch, **settings).logits[1][row])
 
