@@ -36,20 +36,17 @@ def missed_in_prepared_layers(
     """Their matmuls are written for the pass to take, so any that is left is a cliff."""
     missed = {}
     for node in (node for part in parts_of(graph).values() for node in part.graph.nodes):
-        if node.target in _CONVOLUTIONS and _LAYER_KIND.search(line := source_line(node)):
-            if not (path := module_path(node)).endswith("base_layer"):
-                missed[path] = Declined(
-                    "lora", _NO_KERNEL, path, line, "", node.name
-                )  # no advice, no warning
-        elif node.target in (operator.matmul, add_adapters) and (
-            kind := _LAYER_KIND.search(source_line(node))
-        ):
-            family, path = "embedding" if kind[1] == "embedding" else "lora", module_path(node)
+        if node.target not in (operator.matmul, add_adapters, *_CONVOLUTIONS):
+            continue
+        if (kind := _LAYER_KIND.search(line := source_line(node))) is None:
+            continue
+        family, path = "embedding" if kind[1] == "embedding" else "lora", module_path(node)
+        if node.target in _CONVOLUTIONS:
+            if not path.endswith("base_layer"):  # with no advice, it is no warning
+                missed[path] = Declined(family, _NO_KERNEL, path, line, "", node.name)
+        elif family not in disable:
             known = (each for each in outcome.declined if (each.family, each.module_path) == (family, path))
-            if family not in disable:
-                missed[path] = next(
-                    known, Declined(family, _NO_RULE, path, source_line(node), _OUR_FAULT, node.name)
-                )
+            missed[path] = next(known, Declined(family, _NO_RULE, path, line, _OUR_FAULT, node.name))
     return list(missed.values())
 
 

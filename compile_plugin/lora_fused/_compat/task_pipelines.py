@@ -23,17 +23,16 @@ def running_batch(model: nn.Module) -> Batch | None:
     """Of the pipeline that holds this model, if that is what calls it."""
     if (base := sys.modules.get("transformers.pipelines.base")) is None:
         return None
-    batch = None
-    for frame in frames.callers():
-        if batch is None and frame.f_code is base.Pipeline.forward.__code__:
-            if dynamo.wrapped_module((pipeline := frame.f_locals["self"]).model) is not model:
-                return None
-            batch = Batch(is_in_chunks=isinstance(pipeline, base.ChunkPipeline))
-        elif (
-            batch is not None and frame.f_code is private(f"{_ITERATORS}:PipelineIterator").__next__.__code__
-        ):
-            batch = batch if batch.is_in_chunks else _place_of(frame.f_locals["self"]) or batch
-        elif batch is not None and frame.f_code is base.Pipeline.__call__.__code__:
+    callers, forward = frames.callers(), base.Pipeline.forward.__code__
+    pipeline = next((frame.f_locals["self"] for frame in callers if frame.f_code is forward), None)
+    if pipeline is None or dynamo.wrapped_module(pipeline.model) is not model:
+        return None
+    batch = Batch(is_in_chunks=isinstance(pipeline, base.ChunkPipeline))
+    next_item = private(f"{_ITERATORS}:PipelineIterator").__next__.__code__
+    for frame in callers:  # those beyond `forward`
+        if frame.f_code is next_item and not batch.is_in_chunks:
+            batch = _place_of(frame.f_locals["self"]) or batch
+        elif frame.f_code is base.Pipeline.__call__.__code__:
             return batch._replace(names=frame.f_locals["kwargs"].get("adapter_names", batch.names))
     return batch
 
