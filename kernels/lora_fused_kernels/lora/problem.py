@@ -28,6 +28,8 @@ class Projection(NamedTuple):
 
     In place of `a` and `b`, each sibling may have one of `tables`, which `slots` index as they would a bank.
     `table_sizes` is then the tables' largest rank and each sibling's width. No gradient passes through them.
+    With tables, `slots` may be [rows, stack]: a row then uses all the adapters that it lists, and there is no
+    `order` and no gate. `strengths` is float32, has the shape of `slots`, and multiplies as a gate does.
     """
 
     x: Tensor
@@ -48,6 +50,7 @@ class Projection(NamedTuple):
     table_sizes: Sequence[int] = ()
     table_wide: torch.dtype | None = None
     table_narrow: torch.dtype | None = None
+    strengths: Tensor | None = None
 
     @property
     def siblings(self) -> int:
@@ -56,6 +59,11 @@ class Projection(NamedTuple):
     @property
     def per_sibling(self) -> int:
         return len(self.scales) // len(self.biases)
+
+    @property
+    def stack(self) -> int:
+        """How many adapters one token may use."""
+        return self.per_sibling if self.slots is None else self.slots.shape[1:].numel()
 
     @property
     def banked(self) -> bool:

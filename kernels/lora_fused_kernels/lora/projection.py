@@ -30,7 +30,8 @@ _ARGUMENTS = (
     "Tensor x, Tensor[] weights, Tensor?[] biases, Tensor[] addends, Tensor[] a, Tensor[] b, "
     "float[] scales, Tensor?[] gates, Tensor?[] b_biases, Tensor? slots, Tensor? order, "
     "ScalarType adapter_dtype, ScalarType out_dtype, float[] dropouts, "
-    "Tensor[] tables, SymInt[] table_sizes, ScalarType? table_wide, ScalarType? table_narrow"
+    "Tensor[] tables, SymInt[] table_sizes, ScalarType? table_wide, ScalarType? table_narrow, "
+    "Tensor? strengths"
 )
 
 

@@ -168,7 +168,7 @@ def _project(
     if first.rows is not None and operands[0].device.type == "cpu":
         slots, order, *sorted_rows = lead.emit_known_groups(builder)
         op, implementation = projection.project_known_groups, DECOMPOSED
-        arguments += (slots, order, first.dtype, out_dtype, [], [], [], None, None, *sorted_rows)
+        arguments += (slots, order, first.dtype, out_dtype, [], [], [], None, None, None, *sorted_rows)
     else:
         arguments += (
             *lead.emit_routing(builder),
@@ -188,13 +188,14 @@ def _project(
 def _tables(entries: Sequence[tuple[_Operands, Term]]) -> tuple[Any, ...]:
     """The projection's arguments that describe its tables."""
     if (table := entries[0][1].table) is None:
-        return [], [], None, None
+        return [], [], None, None, None
     widths = [o.builder.size(o.frame.labels.size(o.frame.features)) for o, _ in entries]
     return (
         [term.matrices[0].value.node for _, term in entries],
         [table.rank, *widths],
         table.wide,
         table.narrow,
+        None,
     )
 
 
