@@ -41,7 +41,8 @@ def _triton_calls(nodes: Iterable[fx.Node]) -> set[tuple[Any, torch.device]]:
     calls = set()
     for node in (node for node in nodes if node.meta.get(IMPLEMENTATION) == TRITON):
         arguments: Any = fx.node.map_arg(node.args, example)
-        calls.add((fx.node.map_aggregate(arguments, _described), Projection(*arguments).x.device))
+        p = Projection(*arguments).without_b_biases()
+        calls.add((fx.node.map_aggregate(tuple(p), _described), p.x.device))
     return calls
 
 

@@ -7,7 +7,10 @@ import torch
 import transformers
 
 import lora_fused
-from peft_models import MIX, adapted, llama, prompt
+import lora_problems
+from lora_fused_kernels.library import TRAINING, TRITON
+from lora_fused_kernels.lora import projection
+from peft_models import MIX, adapted, llama, prompt, small
 from support import (
     DEVICE,
     QUICK,
@@ -48,6 +51,42 @@ def check(model, batch, places=7, calls=4, left=1, tolerance=1e-4, options=QUICK
 @pytest.mark.filterwarnings("ignore:`lora_bias=True`")
 def test_adapter_settings(settings, routing):
     check(llama((4, 8, 3), **settings), prompt() | routing)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "implementation"),
+    [((4, 8, 3), TRITON), ((4,), TRAINING)],
+    ids=["a stack", "training"],
+)
+def test_the_biases_of_b_are_added_outside_the_kernels(ranks, implementation, monkeypatch):
+    def launch(p):
+        assert all(bias is None for bias in p.b_biases)
+        return kernels(p)
+
+    gpu = pytest.importorskip("lora_fused_kernels.lora.gpu.projection")
+    kernels, trains = gpu.project, implementation == TRAINING
+    monkeypatch.setattr(gpu, "project", launch)
+    monkeypatch.setattr(projection.cpu, "project", launch)  # in the interpreter
+    monkeypatch.setattr(projection, "uses_triton", lambda *_: True)
+    model, batch = small(ranks, attention_bias=True, lora_bias=True), prompt()
+    model.base_model.set_adapter(list(model.peft_config))
+    biases = [each for name, each in model.named_parameters() if "lora_B" in name and name.endswith("bias")]
+    fast = torch.compile(model, backend="lora_fused", options=QUICK)
+    with lora_fused.capture() as report, torch.set_grad_enabled(trains):
+        got, want = (each(**batch).logits for each in (fast, model))
+    assert_close(got, want)
+    assert [rewrite.implementation for rewrite in report.rewrites] == [implementation] * 2
+    if trains:
+        assert_close(*(torch.autograd.grad(out.square().sum(), biases) for out in (got, want)))
+    else:
+        routed = lora_problems.projection(form="separate", extras=True)
+        assert_close(projection.project(*routed), lora_problems.expected(routed))
+
+
+def test_a_stack_of_high_ranks_is_one_call():
+    model = small((200, 300))
+    model.base_model.set_adapter(["a0", "a1"])
+    check(model, prompt(), places=2, calls=1, left=6)
 
 
 @routings

@@ -63,7 +63,7 @@ class Groups:
             out.index_copy_(0, self.tokens, (out.index_select(0, self.tokens) + total).to(out.dtype))
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=32)
 def _remembered_groups(slots: tuple[int, ...], tokens: int) -> Groups:
     """All layers of a step have the same slots, and for few tokens grouping costs more than the adapters."""
     return Groups(torch.tensor(slots, dtype=torch.int32, device="cpu"), tokens)
@@ -206,12 +206,26 @@ def _by_token(gate: Tensor, p: Projection) -> Tensor:
     return gate_for_each_token(gate, p.slots, p.x.shape[0])
 
 
-def project(p: Projection) -> list[Tensor]:
+def _columns(p: Projection) -> list[Projection]:
+    """One for each place in a stack that some row fills, with its strengths as gates."""
     assert p.slots is not None, "without routing, the decomposition is the CPU form"
+    if p.slots.dim() == 1:
+        return [p if p.strengths is None else p._replace(gates=[p.strengths[:, None]] * p.siblings)]
+    gates = [None] * p.stack if p.strengths is None else p.strengths.split(1, 1)
+    columns = zip(p.slots.unbind(1), gates, (p.slots >= 0).any(0).tolist(), strict=True)
+    return [p._replace(slots=slots, gates=[gate] * p.siblings) for slots, gate, is_used in columns if is_used]
+
+
+def _adapters(p: Projection) -> _Padded | _OneByOne:
+    assert p.slots is not None
     tokens = p.x.shape[0]
     are_few = tokens <= _MOST_TOKENS_TO_REMEMBER
     groups = _remembered_groups(tuple(p.slots.tolist()), tokens) if are_few else Groups(p.slots, tokens)
-    adapters = _Padded(p, groups) if _Padded.suits(p, groups) else _OneByOne(p, groups)
+    return _Padded(p, groups) if _Padded.suits(p, groups) else _OneByOne(p, groups)
+
+
+def project(p: Projection) -> list[Tensor]:
+    columns = list(map(_adapters, _columns(p)))
     outs = []
     for sibling, width in enumerate(p.widths):
         if p.weights:
@@ -221,6 +235,9 @@ def project(p: Projection) -> list[Tensor]:
             out = out.to(torch.promote_types(out.dtype, p.out_dtype))
         else:
             out = p.x.new_zeros((p.x.shape[0], width), dtype=p.out_dtype)
-        adapters.add_into(out, sibling)
+        if len(columns) > 1:  # sum first and round once
+            out = _cast(out, torch.promote_types(out.dtype, p.adapter_dtype))
+        for adapters in columns:
+            adapters.add_into(out, sibling)
         outs.append(_cast(out, p.out_dtype))
     return outs

@@ -1,13 +1,11 @@
 """The arguments of a fused projection, which every implementation takes in the same form."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-# A tile's rank-sized product stays in registers, so the summed rank of what one row uses is bounded.
-MAX_FUSED_RANK = 256
 # Separate adapters are kernel arguments, and a launch takes 4 KB of those.
 MAX_SEPARATE_ADAPTERS = 32
 MAX_SIBLINGS = 3
@@ -52,6 +50,17 @@ class Projection(NamedTuple):
     table_narrow: torch.dtype | None = None
     strengths: Tensor | None = None
 
+    @classmethod
+    def of(cls, **fields: Any) -> "Projection":
+        """By keyword, with what is absent left out. `biases` tells the number of siblings, so it stays."""
+        absent: dict[str, Any] = dict.fromkeys(("weights", "addends", "a", "b"), ())
+        absent |= dict.fromkeys(("gates", "b_biases"), [None] * len(fields["scales"]))
+        return cls(**{**absent, "slots": None, "order": None, **fields})
+
+    def without_b_biases(self) -> "Projection":
+        """What the Triton kernels are given."""
+        return self._replace(b_biases=[None] * len(self.b_biases))
+
     @property
     def siblings(self) -> int:
         return len(self.biases)
@@ -94,6 +103,20 @@ class Projection(NamedTuple):
 
     def new_outputs(self, dtype: torch.dtype | None = None) -> list[Tensor]:
         return [self.x.new_empty((self.x.shape[0], n), dtype=dtype or self.out_dtype) for n in self.widths]
+
+
+_SCHEMA_TYPES: dict[object, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    Sequence[Tensor]: "Tensor[]",
+    Sequence[Tensor | None]: "Tensor?[]",
+    Sequence[float]: "float[]",
+    Sequence[int]: "SymInt[]",
+    torch.dtype: "ScalarType",
+    torch.dtype | None: "ScalarType?",
+}
+# The fields, as the arguments in an op's schema.
+ARGUMENTS = ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in Projection.__annotations__.items())
 
 
 class Factors(NamedTuple):

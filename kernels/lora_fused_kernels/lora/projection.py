@@ -24,19 +24,11 @@ from ..routing import group_rows, worth_grouping
 from ..xla.ops import define_in_jax
 from . import cpu, reference, training
 from .gather_matmul import gather_matmul
-from .problem import MAX_FUSED_RANK, Projection
-
-_ARGUMENTS = (
-    "Tensor x, Tensor[] weights, Tensor?[] biases, Tensor[] addends, Tensor[] a, Tensor[] b, "
-    "float[] scales, Tensor?[] gates, Tensor?[] b_biases, Tensor? slots, Tensor? order, "
-    "ScalarType adapter_dtype, ScalarType out_dtype, float[] dropouts, "
-    "Tensor[] tables, SymInt[] table_sizes, ScalarType? table_wide, ScalarType? table_narrow, "
-    "Tensor? strengths"
-)
+from .problem import ARGUMENTS, Projection
 
 
 def implementation(p: Projection, needs_grad: bool) -> str:
-    """Chosen from the device, the dtypes and the ranks. The token count chooses only inside the kernel op."""
+    """Chosen from the device and the dtypes. The token count chooses only inside the kernel op."""
     if is_dtensor(p.x):
         from . import sharding
 
@@ -48,10 +40,9 @@ def implementation(p: Projection, needs_grad: bool) -> str:
         return TRITON if on_triton else GROUPED
     # A reentrant checkpoint's first pass needs no gradient, but must drop what its second does.
     if needs_grad or any(p.dropouts):
-        return TRAINING if on_triton and training.suits(p) else DECOMPOSED
+        return TRAINING if on_triton and training.suits(p.without_b_biases()) else DECOMPOSED
     if on_triton:
-        at_once = p.per_sibling if p.slots is None else 1
-        return TRITON if all(rank * at_once <= MAX_FUSED_RANK for rank in p.ranks) else DECOMPOSED
+        return TRITON
     return GROUPED if p.x.device.type == "cpu" and p.slots is not None else DECOMPOSED
 
 
@@ -71,7 +62,7 @@ def _project_kernel(*args: Any) -> list[Tensor]:
 
 
 project_kernel = define_opaque(
-    f"project_kernel({_ARGUMENTS}) -> Tensor[]",
+    f"project_kernel({ARGUMENTS}) -> Tensor[]",
     _project_kernel,
     lambda *args: Projection(*args).new_outputs(),
 )
@@ -101,14 +92,16 @@ def _project(*args: Any) -> list[Tensor]:
         return sharding.project(p, lambda local: _project(*local))
     if how == TRAINING:
         with without_autocast(p.x.device):
-            return training.project(p)
+            return reference.add_b_biases(p, training.project(p.without_b_biases()))
+    if how == TRITON:
+        return reference.add_b_biases(p, project_kernel(*p.without_b_biases()))
     if how == JAX:
         with without_autocast(p.x.device):
             deltas = _deltas_in_jax(
                 p.x, p.a, p.b, p.scales, p.gates, p.b_biases, p.slots, p.per_sibling, p.adapter_dtype
             )
             return reference.add_to_bases(p, deltas)
-    if how != DECOMPOSED:
+    if how == GROUPED:
         outs: list[Tensor] = project_kernel(*p)
         return outs
 
@@ -121,25 +114,35 @@ def _project(*args: Any) -> list[Tensor]:
         return reference.project(p, apply_bank)
 
 
-project = define_composite(f"project({_ARGUMENTS}) -> Tensor[]", _project)
+project = define_composite(f"project({ARGUMENTS}) -> Tensor[]", _project)
 
 
 def _add_adapters(
     total: Tensor, x: Tensor, table: Tensor, slots: Tensor, weights: Tensor | None, dtype: torch.dtype,
     rank: int, wide: torch.dtype, narrow: torch.dtype,
 ) -> Tensor:  # fmt: skip
-    """`total` plus each row's adapter from a table, times the row's weight. No gradient passes through it.
+    """`total` plus each row's adapters from a table, times their weights. No gradient passes through it.
 
     `total` and `x` are [rows, tokens, features], and the adapters are multiplied in `dtype`.
+    `slots` and `weights` are [rows], or [rows, stack].
     """
     rows, length, width = total.shape
-    slots = slots.int()
-    order = group_rows(slots) if worth_grouping(rows, length) else None
-    gate = None if weights is None else weights[:, None].expand(rows, rank)
-    p = Projection(
-        x.flatten(0, 1), [], [None], [total.flatten(0, 1)], [], [], [1.0], [gate], [None], slots, order,
-        dtype, total.dtype, [], [table], [rank, width], wide, narrow,
-    )  # fmt: skip
+    slots = slots.int().contiguous()
+    p = Projection.of(
+        x=x.flatten(0, 1),
+        biases=[None],
+        addends=[total.flatten(0, 1)],
+        scales=[1.0],
+        slots=slots,
+        order=group_rows(slots) if slots.dim() == 1 and worth_grouping(rows, length) else None,
+        strengths=None if weights is None else weights.float().contiguous(),
+        adapter_dtype=dtype,
+        out_dtype=total.dtype,
+        tables=[table],
+        table_sizes=[rank, width],
+        table_wide=wide,
+        table_narrow=narrow,
+    )
     out: Tensor = project_kernel(*p)[0]
     return out.view(total.shape)
 
@@ -160,6 +163,6 @@ def _project_known_groups(*args: Any) -> list[Tensor]:
 
 # On a CPU, compiled code calls many small matmuls sooner than a loop in Python does.
 project_known_groups = define_composite(
-    f"project.known_groups({_ARGUMENTS}, Tensor positions, int[] group_rows) -> Tensor[]",
+    f"project.known_groups({ARGUMENTS}, Tensor positions, int[] group_rows) -> Tensor[]",
     _project_known_groups,
 )

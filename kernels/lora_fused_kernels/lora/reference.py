@@ -44,6 +44,23 @@ def add_to_bases(p: Projection, deltas: Sequence[Tensor]) -> list[Tensor]:
     return [_total(p, [*_start(p, sibling), delta]) for sibling, delta in enumerate(deltas)]
 
 
+def add_b_biases(p: Projection, outs: Sequence[Tensor]) -> list[Tensor]:
+    """To a projection that left them out. Inductor fuses this into whatever reads the outputs."""
+    dtype, results = torch.promote_types(p.adapter_dtype, torch.float32), []
+    for sibling, out in enumerate(outs):
+        terms = []
+        for slot, entry in enumerate(p.entries(sibling)):
+            if (b_bias := p.b_biases[entry]) is None:
+                continue
+            term = b_bias.to(p.adapter_dtype).to(dtype) * p.scales[entry]
+            if p.slots is not None:
+                mine = p.slots >= 0 if p.banked else p.slots == slot
+                term = torch.where(for_each_token(mine, p.x.shape[0])[:, None], term, 0)
+            terms.append(term)
+        results.append(_total(p, [out, *terms]) if terms else out)
+    return results
+
+
 def project(p: Projection, gather_matmul: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
     """Differentiable. `gather_matmul(x, bank)` applies a bank by `p.slots`."""
     tokens, dtype = p.x.shape[0], p.adapter_dtype
@@ -77,13 +94,15 @@ def add_adapters(
     *_: object,
 ) -> Tensor:  # fmt: skip
     """Row by row, as PEFT computes each. It reads the table on the host."""
-    out = total.clone()
-    for row, (slot, found) in enumerate(zip(slots.tolist(), table.read(rows, slots.tolist()), strict=True)):
-        if found and slot >= 0:
-            a, b, scale = found
-            delta = F.linear(F.linear(x[row].to(dtype), a.to(dtype)), b.to(dtype)) * scale
-            out[row] = total[row] + (delta if weights is None else delta * weights[row])
-    return out
+    out = total.to(torch.promote_types(total.dtype, dtype), copy=True)
+    stacks = slots if slots.dim() == 2 else slots[:, None]
+    strengths = torch.ones_like(stacks) if weights is None else weights.reshape(stacks.shape)
+    for row, stack in enumerate(stacks.tolist()):
+        for slot, found, strength in zip(stack, table.read(rows, stack), strengths[row], strict=True):
+            if found and slot >= 0 and strength:
+                a, b, scale = found
+                out[row] += F.linear(F.linear(x[row].to(dtype), a.to(dtype)), b.to(dtype)) * scale * strength
+    return out.to(total.dtype)
 
 
 def project_known_groups(p: Projection, positions: Tensor, group_rows: Sequence[int]) -> list[Tensor]:

@@ -72,11 +72,16 @@ def _project_alike(
 
     weights = [shard(p.weights[sibling], "weight") for sibling in siblings if p.weights]
     a, b = ([shard(getattr(p, role)[entry], role) for entry in entries] for role in ("a", "b"))
-    nothing = [None] * len(entries)
-    local = Projection(
-        shard(p.x, "x"), weights, [None] * len(siblings), [], a, b, [p.scales[entry] for entry in entries],
-        nothing, nothing, None, None, p.adapter_dtype, p.out_dtype,
-    )  # fmt: skip
+    local = Projection.of(
+        x=shard(p.x, "x"),
+        weights=weights,
+        biases=[None] * len(siblings),
+        a=a,
+        b=b,
+        scales=[p.scales[entry] for entry in entries],
+        adapter_dtype=p.adapter_dtype,
+        out_dtype=p.out_dtype,
+    )
     outs = []
     for sibling, own in zip(siblings, locally(local), strict=True):
         shape = Size((p.x.shape[0], p.widths[sibling]))

@@ -14,10 +14,9 @@ from torch import fx
 
 from lora_fused_kernels.library import GROUPED, implementation_on
 from lora_fused_kernels.lora.gather_matmul import gather_matmul
-from lora_fused_kernels.lora.problem import MAX_FUSED_RANK
 
 from ..lora.sites import SumReader, are_exclusive
-from ..lora.terms import ResultAxes, Term, read_term, result_axes_of
+from ..lora.terms import MOST_RANK_WITHOUT_BASE, ResultAxes, Term, read_term, result_axes_of
 from ..rewrite.builder import Builder
 from ..rewrite.region import Region
 from ..rewrite.rule import Emitted, Match
@@ -43,7 +42,7 @@ class _AdapterReader(SumReader):
         ):
             return None
         rank = labels.size(term.depth)
-        return None if isinstance(rank, int) and rank > MAX_FUSED_RANK else term
+        return None if isinstance(rank, int) and rank > MOST_RANK_WITHOUT_BASE else term
 
     def is_adapter(self, term: Term) -> bool:
         return True

@@ -154,49 +154,54 @@ def _project(
     builder, lead, first = operands[0].builder, groups[0], groups[0].terms[0]
     out_dtype = lead.frame.dtype
     entries = [(o, group, term) for o, group in zip(operands, groups, strict=True) for term in group.terms]
-    arguments: tuple[Any, ...] = (
-        operands[0].x(first, out_dtype if weights else lead.x_dtype),
-        weights,
-        biases,
-        addends,
-        [o.matrix(term, 0, term.rank, term.depth) for o, _, term in entries if not term.table],
-        [o.matrix(term, 1, o.frame.features, term.rank) for o, _, term in entries if not term.table],
-        [float(term.scale) for _, _, term in entries],
-        [o.gate(term, group.gate_rows()) for o, group, term in entries],
-        [o.bias(term, term.dtype) for o, _, term in entries],
+    p = Projection.of(
+        x=operands[0].x(first, out_dtype if weights else lead.x_dtype),
+        weights=weights,
+        biases=biases,
+        addends=addends,
+        **(_tables if first.table else _matrices)([(o, term) for o, _, term in entries]),
+        scales=[float(term.scale) for _, _, term in entries],
+        gates=[o.gate(term, group.gate_rows()) for o, group, term in entries],
+        b_biases=[o.bias(term, term.dtype) for o, _, term in entries],
+        dropouts=[float(term.dropout) for _, _, term in entries],
+        strengths=lead.emit_strengths(builder),
+        adapter_dtype=first.dtype,
+        out_dtype=out_dtype,
     )
+    slots: Any
+    order: Any
     if first.rows is not None and operands[0].device.type == "cpu":
         slots, order, *sorted_rows = lead.emit_known_groups(builder)
-        op, implementation = projection.project_known_groups, DECOMPOSED
-        arguments += (slots, order, first.dtype, out_dtype, [], [], [], None, None, None, *sorted_rows)
+        p, implementation = p._replace(slots=slots, order=order), DECOMPOSED
+        outs = builder.call(projection.project_known_groups, *p, *sorted_rows)
     else:
-        arguments += (
-            *lead.emit_routing(builder),
-            first.dtype,
-            out_dtype,
-            [float(term.dropout) for _, _, term in entries],
-            *_tables([(o, term) for o, _, term in entries]),
-        )
+        slots, order = lead.emit_routing(builder)
+        p = p._replace(slots=slots, order=order)
         needs_grad = any(group.frame.root.example.requires_grad for group in groups)
-        problem = Projection(*fx.node.map_arg(arguments, example))
-        op, implementation = projection.project, projection.implementation(problem, needs_grad)
-    outs = builder.call(op, *arguments)
+        implementation = projection.implementation(fx.node.map_arg(p, example), needs_grad)
+        outs = builder.call(projection.project, *p)
     outs.meta[IMPLEMENTATION] = implementation
     return [builder.call(operator.getitem, outs, i) for i in range(len(groups))], implementation
 
 
-def _tables(entries: Sequence[tuple[_Operands, Term]]) -> tuple[Any, ...]:
-    """The projection's arguments that describe its tables."""
-    if (table := entries[0][1].table) is None:
-        return [], [], None, None, None
+def _matrices(entries: Sequence[tuple[_Operands, Term]]) -> dict[str, Any]:
+    return {
+        "a": [o.matrix(term, 0, term.rank, term.depth) for o, term in entries],
+        "b": [o.matrix(term, 1, o.frame.features, term.rank) for o, term in entries],
+    }
+
+
+def _tables(entries: Sequence[tuple[_Operands, Term]]) -> dict[str, Any]:
+    """The projection's fields that describe its tables."""
+    table = entries[0][1].table
+    assert table is not None
     widths = [o.builder.size(o.frame.labels.size(o.frame.features)) for o, _ in entries]
-    return (
-        [term.matrices[0].value.node for _, term in entries],
-        [table.rank, *widths],
-        table.wide,
-        table.narrow,
-        None,
-    )
+    return {
+        "tables": [term.matrices[0].value.node for _, term in entries],
+        "table_sizes": [table.rank, *widths],
+        "table_wide": table.wide,
+        "table_narrow": table.narrow,
+    }
 
 
 def _describe(site: AdaptedSum, siblings: int) -> str:

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from lora_fused_kernels import routing
-from lora_fused_kernels.lora.problem import MAX_FUSED_RANK, MAX_SEPARATE_ADAPTERS
+from lora_fused_kernels.lora.problem import MAX_SEPARATE_ADAPTERS
 
 from ..rewrite.builder import Builder
 from ..view.canonical import widens
@@ -49,11 +49,9 @@ class AdapterGroup:
         first, terms = self.terms[0], [*self.terms, term]
         if first.selector or term.selector or self.operands_key(first) != self.operands_key(term):
             return False
-        if _is_routed(term):
-            return len(terms) <= MAX_SEPARATE_ADAPTERS and are_exclusive(self.frame, terms)
-        ranks = [self.frame.labels.size(each.rank) for each in terms]
-        widest = max([16, *(rank for rank in ranks if isinstance(rank, int))])
-        return widest * len(terms) <= MAX_FUSED_RANK
+        return len(terms) <= MAX_SEPARATE_ADAPTERS and (
+            not _is_routed(term) or are_exclusive(self.frame, terms)
+        )
 
     def gate_rows(self) -> Axis:
         return leading_tokens(self.frame, [gate for term in self.terms for gate in term.gates])
@@ -67,15 +65,24 @@ class AdapterGroup:
             self.frame, [*conditions, first.selector.index] if first.selector else conditions
         )
 
+    def _index_axes(self) -> list[Axis]:
+        """Of the ops' `slots` and `strengths`."""
+        stack = self.terms[0].stack
+        return [self.rows()] if stack is None else [self.rows(), stack]
+
     def routing_key(self) -> Hashable:
         """Equal for groups, at any site, that choose their adapters alike."""
-        labels, rows = self.frame.labels, self.rows()
+        labels, rows, axes = self.frame.labels, self.rows(), self._index_axes()
 
         def describe(term: Term) -> Hashable:
             masks = tuple((labels.layout(mask.condition, rows), mask.negated) for mask in term.masks)
             chosen = term.selector
-            index = chosen and (labels.layout(chosen.index, rows), labels.size(chosen.slots), chosen.negative)
-            return term.rows, masks, index
+            index = chosen and (
+                labels.layout(chosen.index, *axes),
+                labels.size(chosen.slots),
+                chosen.negative,
+            )
+            return term.rows, masks, index, term.strengths and labels.layout(term.strengths, *axes)
 
         return self.frame.root.device, labels.size(rows), tuple(map(describe, self.terms))
 
@@ -86,9 +93,21 @@ class AdapterGroup:
         labels, rows, key = self.frame.labels, self.rows(), self.routing_key()
         slots = builder.once(("slots", key), lambda: self._emit_slots(builder))
         row_length = labels.size(labels.flat(self.frame.tokens)[len(labels.flat(rows)) :])
-        if labels.size(rows) == 1 or not routing.worth_grouping(labels.size(rows), row_length):
+        is_stacked = self.terms[0].stack is not None
+        if is_stacked or labels.size(rows) == 1 or not routing.worth_grouping(labels.size(rows), row_length):
             return slots, None
         return slots, builder.once(("order", key), lambda: builder.call(routing.group_rows, slots))
+
+    def emit_strengths(self, builder: Builder) -> fx.Node | None:
+        if (strengths := self.terms[0].strengths) is None:
+            return None
+
+        def emit() -> fx.Node:
+            node = builder.arrange(self.frame.labels, strengths, self._index_axes(), self.frame.root.device)
+            return builder.call("contiguous", builder.cast(node, torch.float32))
+
+        made: fx.Node = builder.once(("strengths", self.routing_key()), emit)
+        return made
 
     def emit_known_groups(self, builder: Builder) -> tuple[fx.Node, fx.Node, fx.Node, list[int]]:
         """For constant rows: `slots`, `order`, `positions` and `group_rows`."""
@@ -108,7 +127,7 @@ class AdapterGroup:
         device = self.frame.root.device
 
         def by_row(factor: Factor) -> fx.Node:
-            node = builder.arrange(labels, factor, [rows], device)
+            node = builder.arrange(labels, factor, self._index_axes(), device)
             return (
                 node
                 if factor.value.device.type in (device.type, "meta")
@@ -128,7 +147,12 @@ class AdapterGroup:
         if selector := first.selector:
             count = labels.size(selector.slots)
             index, negative = builder.index(by_row(selector.index), count, selector.negative)
-            return builder.call(routing.route, index, applies(first), builder.size(count), negative)
+            if first.stack is None:
+                return builder.call(routing.route, index, applies(first), builder.size(count), negative)
+            flat = builder.call(
+                routing.route, builder.call("flatten", index), None, builder.size(count), negative
+            )
+            return builder.call("view_as", flat, index)
         slots: fx.Node | int = -1
         for slot, term in enumerate(self.terms):
             slots = builder.call(torch.where, applies(term), slot, slots)

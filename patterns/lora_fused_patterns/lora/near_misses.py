@@ -8,8 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from lora_fused_kernels.lora.problem import MAX_FUSED_RANK
-
 from .. import reasons
 from ..reasons import Reason
 from ..view.canonical import (
@@ -28,6 +26,7 @@ from ..view.canonical import (
 from ..view.effects import name_of
 from ..view.graph_view import GraphView
 from ..view.sizes import Size
+from .terms import MOST_RANK_WITHOUT_BASE
 
 _FARTHEST = 12  # steps back from a matmul
 
@@ -161,9 +160,12 @@ def _obstacles(view: GraphView, shrink: _Layer, steps: list[Value], expand: _Lay
         if user.origin in view.ancestors_since([expand.x.origin], step.position):  # as in a norm
             yield reasons.between_matmuls(_name(user)).at(user.origin)
         yield reasons.USED_ELSEWHERE.at(step.origin)
-    if shrink.outputs > MAX_FUSED_RANK:
+    if shrink.outputs > MOST_RANK_WITHOUT_BASE:
         yield reasons.too_many(
-            "its rank is {}", shrink.outputs, "away from a base layer, an adapter's is", MAX_FUSED_RANK
+            "its rank is {}",
+            shrink.outputs,
+            "away from a base layer, an adapter's is",
+            MOST_RANK_WITHOUT_BASE,
         )
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
-from lora_fused_kernels.lora.problem import MAX_FUSED_RANK
 from lora_fused_kernels.routing import MINUS_ONE, WRAP
 
 from ..rewrite.region import Region
@@ -26,7 +25,7 @@ from ..view.canonical import (
     widens,
 )
 from ..view.factors import Axis, Factor, Mask, Network, Selector
-from .terms import ResultAxes, Term, read_term, result_axes_of
+from .terms import MOST_RANK_WITHOUT_BASE, ResultAxes, Term, read_term, result_axes_of
 
 # How deep sums of adapters may nest on the side that is added, as in y + (d1 + (d2 + d3)).
 _MOST_NESTING = 3
@@ -243,15 +242,17 @@ class SumReader:
             return None
         depth, slots = labels.new(op.x.shape[2]), labels.new(op.table.shape[0])
         table = total.input(op.table, (slots, labels.new(op.table.shape[1])))
+        stack = labels.new(op.slots.shape[1]) if len(op.slots.shape) == 2 else None
+        index = (rows,) if stack is None else (rows, stack)
         term = Term(
             x=self.net.strip(total.input(op.x, (rows, length, depth)), (op.dtype,)),
             depth=depth,
             matrices=[table, table],
             rank=labels.new(op.format.rank),
             slots=[slots, slots],
-            selector=Selector(total.input(op.slots, (rows,)), slots, MINUS_ONE),
+            selector=Selector(total.input(op.slots, index), slots, MINUS_ONE),
             masks=[],
-            gates=[total.input(op.weights, (rows,))] if op.weights else [],
+            gates=[],
             negated_gates=[],
             scale=1.0,
             bias=None,
@@ -260,6 +261,8 @@ class SumReader:
             last_matmul=total.value,
             dropout=0.0,
             table=op.format,
+            stack=stack,
+            strengths=self.net.strip(total.input(op.weights, index)) if op.weights else None,
         )
         self.terms.append(term)
         return total.input(op.total, total.axes)
@@ -376,7 +379,8 @@ class SumReader:
                 return False  # a gated MLP
         if not isinstance(rank, int):
             return True
-        return rank <= MAX_FUSED_RANK and any(not isinstance(size, int) or rank < size for size in sizes)
+        narrows = any(not isinstance(size, int) or rank < size for size in sizes)
+        return narrows and rank <= MOST_RANK_WITHOUT_BASE
 
     def _is_on_base(self, site: AdaptedSum, term: Term) -> bool:
         return site.base is not None and site.base.x_key(self.frame) == term.x_key(self.frame)

@@ -16,6 +16,8 @@ from ..view.factors import Axis, Factor, Labels, Mask, Network, Selector
 
 # Real spellings open in about ten steps; the bound keeps the pass linear in the graph's size.
 _MOST_STEPS = 40
+# With no base layer beside them, two matmuls through more features than this are taken for no adapter.
+MOST_RANK_WITHOUT_BASE = 512
 
 
 @dataclass
@@ -94,10 +96,13 @@ class Term:
     some_rows: Axis = ()  # the axis of those rows, if x holds no others
     choices: Axis = ()  # it is a sum over these axes of its index, as over the top k adapters
     table: Format | None = None  # both matrices are then one table of addresses
+    stack: Axis | None = None  # of a table's index, if a row uses several of its adapters
+    strengths: Factor | None = None  # one for each entry of a table's index
 
     def inputs(self) -> list[Factor]:
         inputs = [self.x, *self.matrices, *self.gates, *(mask.condition for mask in self.masks)]
         inputs += [self.selector.index] if self.selector else []
+        inputs += [self.strengths] if self.strengths else []
         return [*inputs, self.bias.vector] if self.bias else inputs
 
     def x_key(self, frame: ResultAxes) -> Hashable:

@@ -14,6 +14,9 @@ from peft.utils.hotswap import hotswap_adapter, prepare_model_for_compiled_hotsw
 
 import lora_fused
 from graph_runs import no_compile
+from lora_fused_kernels.lora.problem import Projection
+from lora_fused_kernels.lora.projection import project
+from lora_fused_patterns.torch_internals import example
 from peft_models import MIX, assert_same_logits, llama, prompt, saved_adapter, twins
 from support import DEVICE, QUICK, assert_close, fused_calls, needs_gpu
 
@@ -134,13 +137,17 @@ def test_growth_compiles_once_more_and_says_so(tmp_path, room, settings, says):
 
 def test_weighted_rows_and_several_active_adapters():
     fast, plain = twins(
-        llama((4, 8, 3), attention_bias=True, lora_bias=True, target_modules=["q_proj", "o_proj"])
+        llama((4, 8, 3), attention_bias=True, lora_bias=True, target_modules=["q_proj", "v_proj"])
     )
     batch = prompt(4)
     rows = [{"a0": 0.7, "a1": -0.3}, "a2", {}, {"a1": 2}]
     with lora_fused.capture() as report:
         got = fast(**batch, adapter_names=rows).logits
-    assert report.counts["lora"] >= 2
+    assert (report.counts["lora"], fused_calls(report), report.declined) == (2, 1, [])
+    (call,) = report.graphs[0].after.graph.find_nodes(op="call_function", target=project)
+    p = Projection(*torch.fx.node.map_arg(call.args, example))
+    assert (p.slots.shape, p.strengths.shape, p.order, [*p.gates]) == ((4, 2), (4, 2), None, [None] * 2)
+    assert p.weights
     for i, row in enumerate([rows[0], {"a2": 1}, {"a0": 0}, rows[3]]):
         twin = copy.deepcopy(plain)
         twin.base_model.set_adapter(list(row))
@@ -151,6 +158,14 @@ def test_weighted_rows_and_several_active_adapters():
     for model in (fast, plain):
         model.base_model.set_adapter(["a2", "a0"])
     assert_same_logits(fast, plain)
+
+
+def test_a_weight_of_zero_shuts_out_a_nan():
+    fast = lora_fused.prepare(llama((4, 8)))
+    lora_layers(fast)[0].lora_A["a1"].weight.fill_(torch.nan)
+    batch = prompt(2)
+    got = fast(**batch, adapter_names=[{"a0": 1, "a1": 0}, {"a1": 0}]).logits
+    assert_close(got, fast(**batch, adapter_names=["a0", "__base__"]).logits)
 
 
 def test_varying_shapes_take_a_few_graphs():

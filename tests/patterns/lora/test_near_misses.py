@@ -183,8 +183,10 @@ def test_parameters_that_are_multiplied_out():
 
 
 def test_a_high_rank_away_from_a_base():
-    report = compare(lambda x, a, b: x @ a @ b, lambda: (randn(5, 640), randn(640, 300), randn(300, 640)))
-    assert ["its rank is 300" in each.reason for each in report.declined] == [True]
+    report = compare(lambda x, a, b: x @ a @ b, lambda: (randn(5, 1280), randn(1280, 513), randn(513, 1280)))
+    assert ["its rank is 513" in each.reason for each in report.declined] == [True]
+    report = compare(lambda x, a, b: x @ a @ b, lambda: (randn(5, 640), randn(640, 512), randn(512, 640)))
+    assert report.counts["lora"] == 1
 
 
 @pytest.mark.parametrize("has_a_base", [False, True])

@@ -18,7 +18,7 @@ from . import media
 from .layers import LayerState, Refused
 from .mix import Mix, has_a_ragged_input, only, sequence_inputs
 from .packing import kept_for_logits
-from .routing import ForPeft, Routing, in_force
+from .routing import NO_SLOTS, ForPeft, Routing, in_force
 
 _PLACEHOLDER = re.compile(r"(image|img|video|audio|speech|media)\w*_token_(id|index)$")
 _IN_AN_EXPERT = re.compile(r"(^|\.)(local_)?experts\.(?!base_layer\.)[^.]+\.")
@@ -209,7 +209,7 @@ class Ownership:
             {k: cut(v) for k, v in kwargs.items() if isinstance(v, Tensor | bool)},
         )
         trial = Routing(
-            (), None, self.foldable((), args, kwargs),
+            NO_SLOTS, None, self.foldable((), args, kwargs),
             shared=routing.shared, for_peft=ForPeft([()] * count, False), all_by_peft=True,
         )  # fmt: skip
         gpus = [each.device for each in inputs if each.is_cuda]

@@ -1,6 +1,6 @@
 """From a call's mix to its routing: all the host's work that comes before the compiled code."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from ..subclassing import plain_class
 from .inventory import Inventory, bookkeeping
 from .layers import Untraced
 from .mix import Mix, check_names, columns, is_weighted, names_in, only
-from .routing import ForPeft, Routing
+from .routing import NO_SLOTS, ForPeft, Routing
 
 
 class Manner(NamedTuple):
@@ -30,7 +30,7 @@ def route(inventory: Inventory, mix: Mix | None, manner: Manner, inputs: object)
     """A mix of None stands for the active adapters."""
     inventory.keep_up(() if manner.all_by_peft else None if mix is None else names_in(mix))
     inventory.was_called = True
-    routing = Routing((), shared=inventory.shared, all_by_peft=manner.all_by_peft)
+    routing = Routing(NO_SLOTS, shared=inventory.shared, all_by_peft=manner.all_by_peft)
     if mix is not None:
         check(inventory, mix)
         routing.for_peft = ForPeft(mix, manner.may_break)
@@ -42,12 +42,7 @@ def route(inventory: Inventory, mix: Mix | None, manner: Manner, inputs: object)
 
     rows = [tuple((name, 1.0) for name in inventory.active)] if mix is None else mix
     slot_of = {} if inventory.disabled else {name: inventory.slot_of[name] for name in sorted(names_in(rows))}
-    parts, device = columns(rows), inventory.device
-    routing.slots = tuple(
-        _upload([slot_of.get(n, -1) for n in names], torch.int64, device) for names, _ in parts
-    )
-    if is_weighted(rows):
-        routing.weights = tuple(_upload(weights, torch.float32, device) for _, weights in parts)
+    routing.slots, routing.weights = _as_tensors(rows, slot_of, inventory.device)
 
     adapters = [inventory.adapters[name] for name in slot_of]
     use = Use(
@@ -59,6 +54,17 @@ def route(inventory: Inventory, mix: Mix | None, manner: Manner, inputs: object)
     use.in_plain_torch = manner.in_plain_torch or use.needs_grad or use.drops_out
     _find_operands(inventory, use, routing)
     return routing
+
+
+def _as_tensors(rows: Mix, slot_of: Mapping[str, int], device: torch.device) -> tuple[Tensor, Tensor | None]:
+    def upload(by_column: Sequence[Sequence[float]], dtype: torch.dtype) -> Tensor:
+        return _upload(
+            by_column[0] if len(by_column) == 1 else [*zip(*by_column, strict=True)], dtype, device
+        )
+
+    parts = columns(rows)
+    slots = upload([[slot_of.get(name, -1) for name in names] for names, _ in parts], torch.int64)
+    return slots, upload([weights for _, weights in parts], torch.float32) if is_weighted(rows) else None
 
 
 def _has_other_gradients(inventory: Inventory, inputs: object) -> bool:
@@ -87,7 +93,7 @@ def _find_operands(inventory: Inventory, use: Use, routing: Routing) -> None:
     routing.stacked = [weight for weight in use.stacked if not weight.is_inference()]
 
 
-def _upload(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+def _upload(values: Sequence[object], dtype: torch.dtype, device: torch.device) -> Tensor:
     """From pinned memory, so that the host does not wait for the step before."""
     pinned = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
     return pinned.to(device, non_blocking=True)

@@ -20,6 +20,7 @@ from .mix import Mix
 
 # Not on the modules: CUDA graphs expect a tensor found there to keep its address, and would record again.
 this_thread = threading.local()
+NO_SLOTS = torch.empty(0, dtype=torch.int64, device="cpu")  # of a call that is all PEFT's own code
 
 
 class ForPeft(NamedTuple):
@@ -58,13 +59,13 @@ class Routing(Rows):
         """With a row for each of `owners`, which lie on the host and name this routing's rows."""
         assert self.for_peft is not None
         owners = index = owners.flatten()
-        if self.slots:
-            device = self.slots[0].device
+        if has_slots := self.slots is not NO_SLOTS:
+            device = self.slots.device
             index = (owners.pin_memory() if device.type == "cuda" else owners).to(device, non_blocking=True)
         return replace(
             self,
-            slots=tuple(each[index] for each in self.slots),
-            weights=self.weights and tuple(each[index] for each in self.weights),
+            slots=self.slots[index] if has_slots else NO_SLOTS,
+            weights=None if self.weights is None else self.weights[index],
             sequences=sequences,
             unit=unit,
             for_peft=self.for_peft._replace(owners=owners),

@@ -42,7 +42,7 @@ class ConvolutionOperands:
     window: Window
 
     def apply(self, layer: peft.LoraLayer, rows: Rows, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        count, is_batched = rows.slots[0].shape[0], x.dim() == len(self.window.size) + 2
+        count, is_batched = rows.slots.shape[0], x.dim() == len(self.window.size) + 2
         if count != 1 and (rows.unit is Unit.TOKENS or not is_batched):
             raise RowError(layer, "a convolution needs each sequence or image in a row of its own")
         if x.numel() == 0 or not is_batched or not self.adapters.takes(x):

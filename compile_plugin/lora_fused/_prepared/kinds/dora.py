@@ -16,7 +16,8 @@ from ..store.slots import Use, make_copies
 from ..store.stacks import Stack, take_all
 from ..store.watch import Snapshot
 from .kind import Operands, Reading, Reason, why_called
-from .linear import LinearLora, LinearOperands, Stacked
+from .linear import LinearLora, LinearOperands, Stacked, Steps
+from .rows import Rows
 
 
 def row_norms(weight: Tensor, a: Tensor, b: Tensor, scale: Tensor | float) -> Tensor:
@@ -32,6 +33,10 @@ def row_norms(weight: Tensor, a: Tensor, b: Tensor, scale: Tensor | float) -> Te
 class DoraOperands(LinearOperands):
     magnitudes: Tensor
     inverse_norms: Tensor  # zero for a slot without DoRA, and in a last row for no slot
+
+    def steps(self, rows: Rows, device: torch.device) -> Steps:
+        """Each adapter scales the sum of those before it."""
+        return rows.columns(device)
 
     def add(
         self, layer: peft.Linear, total: Tensor, tokens: Tensor, slots: Tensor, weights: Tensor | None

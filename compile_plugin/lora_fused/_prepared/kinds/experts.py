@@ -82,7 +82,7 @@ class ExpertsOperands:
         experts, count, choices = layer.base_layer, layer.num_experts, chosen.shape[1]
         ids, order = chosen.flatten().sort(stable=True)
         ids = route(ids, None, count, ERROR, "expert index")
-        row = order // (choices * rows.entries_in_each(rows.slots[0].shape[0], layer, x))
+        row = order // (choices * rows.entries_in_each(rows.slots.shape[0], layer, x))
         columns = [
             (
                 torch.where(slots[row] >= 0, slots[row] * count + ids, -1),

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from lora_fused_kernels.library import uses_triton
 from lora_fused_kernels.lora.gather_matmul import gather_matmul
-from lora_fused_kernels.lora.problem import MAX_FUSED_RANK
 from lora_fused_kernels.lora.projection import add_adapters
 from lora_fused_kernels.lora.table import Format
 
@@ -22,6 +21,8 @@ from ..subclassing import plain_forward
 from .kind import Operands, Reading, Reason, why_called
 from .lora import Lora
 from .rows import Rows, own, scaled
+
+Steps = list[tuple[Tensor, Tensor | None]]  # the slots and the weights for each `add` in turn
 
 
 def autocast_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -43,6 +44,9 @@ class ByAddress:
         """A hook may have moved the layer, or made its input need a gradient."""
         return x.device == self.table.device and not (x.requires_grad and torch.is_grad_enabled())
 
+    def steps(self, rows: Rows, device: torch.device) -> Steps:
+        return [rows.at_once(device)]
+
     def add(self, total: Tensor, tokens: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
         dtype = autocast_dtype(self.format[1], tokens.device)
         out: Tensor = add_adapters(total, tokens, self.table, slots, weights, dtype, *self.format)
@@ -60,6 +64,9 @@ class Stacked:
 
     def takes(self, x: Tensor) -> bool:
         return x.device == self.a.device
+
+    def steps(self, rows: Rows, device: torch.device) -> Steps:
+        return rows.columns(device)
 
     def dropped(self, tokens: Tensor, slots: Tensor) -> Tensor:
         tokens = tokens.to(self.a.dtype)
@@ -91,11 +98,15 @@ class LinearOperands:
             return NotImplemented
         tokens, base = rows.split(layer, x), layer.base_layer(x, *args, **kwargs)
         total = base.reshape(*tokens.shape[:2], base.shape[-1])
-        for slots, weights in rows.columns(x.device):
+        for slots, weights in self.steps(rows, x.device):
             total = self.add(layer, total, tokens, slots, weights)
             if self.biases is not None:
-                total = total + own(self.biases[0][:, None], slots) * scaled(self.biases[1], slots, weights)
+                bias = own(self.biases[0][:, None], slots) * scaled(self.biases[1], slots, weights)
+                total = total + (bias if slots.dim() == 1 else bias.sum(1))
         return total.to(base.dtype).reshape(base.shape)
+
+    def steps(self, rows: Rows, device: torch.device) -> Steps:
+        return self.adapters.steps(rows, device)
 
     def add(
         self, layer: peft.Linear, total: Tensor, tokens: Tensor, slots: Tensor, weights: Tensor | None
@@ -162,8 +173,7 @@ class LinearLora(Lora):
         wide = torch.promote_types(self.stacks["a"].dtype, self.stacks["b"].dtype)
         own_dtype = self._base_dtype()
         is_half = wide == torch.float32 and own_dtype in (torch.float16, torch.bfloat16)
-        has_kernel = uses_triton(self._device, wide, own_dtype) and use.room.rank <= MAX_FUSED_RANK
-        if not has_kernel and self._device.type != "cpu":
+        if not uses_triton(self._device, wide, own_dtype) and self._device.type != "cpu":
             return None
         return Format(use.room.rank, wide, own_dtype if is_half else wide)
 

@@ -86,7 +86,7 @@ class ParameterOperands:
         def adapt(inputs: Tensor, base: Tensor) -> Tensor:
             tokens = rows.split(layer, inputs)
             total = base.reshape(*tokens.shape[:2], base.shape[-1])
-            for slots, weights in rows.columns(x.device):
+            for slots, weights in self.adapters.steps(rows, x.device):
                 total = self.adapters.add(total, tokens, slots, weights)
             return total.to(base.dtype).reshape(base.shape)
 

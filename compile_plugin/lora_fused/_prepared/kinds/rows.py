@@ -29,8 +29,8 @@ class Unit(enum.Enum):
 class Rows:
     """With one row, it holds for the whole batch."""
 
-    slots: tuple[Tensor, ...]  # each row's first adapter, then its second, ...; -1 is none
-    weights: tuple[Tensor, ...] | None = None
+    slots: Tensor  # [rows], or [rows, stack] if a row may use several adapters; -1 is none
+    weights: Tensor | None = None  # of the same shape
     sequences: tuple[Tensor, ...] = ()  # the call's inputs whose tokens a layer may fold into the batch
     unit: Unit = Unit.ROWS
 
@@ -55,23 +55,32 @@ class Rows:
 
     def split(self, layer: nn.Module, x: Tensor) -> Tensor:
         """[rows, tokens] for tokens, and [rows, tokens, features] for activations."""
-        count = self.slots[0].shape[0]
+        count = self.slots.shape[0]
         if count != 1:
             self.entries_in_each(count, layer, x)
         length = 1 if self.unit is Unit.TOKENS and count != 1 else -1
         return x.reshape(count, length, x.shape[-1]) if x.is_floating_point() else x.reshape(count, length)
 
+    def at_once(self, device: torch.device) -> tuple[Tensor, Tensor | None]:
+        """The slots and the weights of all of each row's adapters. The graph is one for any stack size."""
+        return self.slots.to(device), None if self.weights is None else self.weights.to(device)
+
     def columns(self, device: torch.device) -> list[tuple[Tensor, Tensor | None]]:
-        """The slots and the weights of each row's first adapter, then of its second, ..."""
-        weights = [None] * len(self.slots) if self.weights is None else [w.to(device) for w in self.weights]
-        return [(slots.to(device), weights[i]) for i, slots in enumerate(self.slots)]
+        """Those of each row's first adapter, then of its second, ..."""
+        slots, weights = self.slots, self.weights
+        if slots.dim() == 1:
+            return [self.at_once(device)]
+        return [
+            (slots[:, i].to(device), None if weights is None else weights[:, i].to(device))
+            for i in range(slots.shape[1])
+        ]
 
 
 def own(stack: Tensor, slots: Tensor) -> Tensor:
-    """Each row's matrix. Masking these, not the product, keeps a NaN from the other rows' gradients too."""
-    return torch.where((slots >= 0)[:, None, None], stack[slots], 0)
+    """Each slot's matrix. Masking these, not the product, keeps a NaN from the other rows' gradients too."""
+    return torch.where((slots >= 0)[..., None, None], stack[slots], 0)
 
 
 def scaled(scales: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
-    scale = scales[slots][:, None, None]
-    return scale if weights is None else scale * weights[:, None, None]
+    scale = scales[slots][..., None, None]
+    return scale if weights is None else scale * weights[..., None, None]
