@@ -39,7 +39,7 @@ def pretend(target):
     from triton.backends.compiler import GPUTarget
 
     from lora_fused_kernels.embedding.gpu import heads, lookup
-    from lora_fused_kernels.gpu.hardware import Hardware
+    from lora_fused_kernels.gpu.hardware import GLUON_RELEASES, Hardware
     from lora_fused_kernels.lora.gpu import gather_matmul, projection, training
 
     backend, architecture, warp, shared = TARGETS[target]
@@ -47,7 +47,8 @@ def pretend(target):
     driver.get_current_target.return_value = GPUTarget(backend, architecture, warp)
     triton.runtime.driver.set_active(driver)
     nvidia = backend == "cuda"
-    card = Hardware(132, shared * 1024, nvidia, nvidia and architecture >= 90, nvidia)
+    has_gemm = architecture == 90 and triton.__version__.startswith(GLUON_RELEASES)
+    card = Hardware(132, shared * 1024, nvidia, nvidia and architecture >= 90, nvidia, has_gemm)
     for module in (heads, lookup, gather_matmul, projection, training):
         module.hardware = lambda device: card
     builds = []

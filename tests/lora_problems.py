@@ -1,5 +1,7 @@
 """Random projections, and their float64 results by way of a gather."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 
@@ -84,8 +86,11 @@ def expected(p, dtype=None):
     def cast(tensor, own):
         return tensor.to(dtype or own)
 
+    def by_token(by_row):
+        return by_row.repeat_interleave(tokens // max(len(by_row), 1), 0)
+
     tokens = len(p.x)
-    slots = None if p.slots is None else p.slots.long().repeat_interleave(tokens // max(len(p.slots), 1))
+    layers = [None] if p.slots is None else by_token(p.slots.long().view(len(p.slots), p.stack)).T
     outs = []
     for sibling, width in enumerate(p.widths):
         out = cast(p.addends[sibling] if p.addends else p.x.new_zeros(tokens, width), p.out_dtype)
@@ -93,16 +98,20 @@ def expected(p, dtype=None):
             out = cast(p.x, p.out_dtype) @ cast(p.weights[sibling], p.out_dtype).T
         if p.biases[sibling] is not None:
             out = out + p.biases[sibling]
-        for slot, entry in enumerate(p.entries(sibling)):
+        for (layer, slots), (slot, entry) in itertools.product(
+            enumerate(layers), enumerate(p.entries(sibling))
+        ):
             x, a, b = (cast(t, p.adapter_dtype) for t in (p.x, p.a[entry], p.b[entry]))
-            low = (a[slots] if p.banked else a) @ x[:, :, None]
+            low = (a[slots] @ x[:, :, None])[:, :, 0] if p.banked else x @ a.T
             if (gate := p.gates[entry]) is not None:
                 gate = gate.repeat_interleave(tokens // gate.shape[-2], -2)
                 gate = gate[slots, torch.arange(tokens)] if gate.dim() == 3 else gate
-                low = (low * gate[:, :, None]).to(low.dtype)
-            delta = ((b[slots] if p.banked else b) @ low)[:, :, 0]
+                low = (low * gate).to(low.dtype)
+            delta = (b[slots] @ low[:, :, None])[:, :, 0] if p.banked else low @ b.T
             if p.b_biases[entry] is not None:
                 delta = delta + p.b_biases[entry]
+            if p.strengths is not None:
+                delta = delta * by_token(p.strengths)[:, layer, None]
             used = True if slots is None else (slots >= 0 if p.banked else slots == slot)[:, None]
             out = out + torch.where(torch.as_tensor(used, device=x.device), delta * p.scales[entry], 0)
         outs.append(cast(out, p.out_dtype))

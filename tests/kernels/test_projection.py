@@ -6,40 +6,11 @@ import torch
 from lora_fused_kernels.lora import projection as op
 from lora_fused_kernels.lora.problem import Projection
 from lora_fused_kernels.routing import group_rows
-from lora_problems import by_address, expected, projection
-from support import DEVICE, assert_close, ints, needs_gpu, randn, rms_error
+from lora_problems import expected, projection
+from lora_runs import check, everywhere, in_place, on_triton, packed, through_the_op
+from support import DEVICE, assert_close, needs_gpu, randn
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
-
-
-def on_triton(p):
-    return pytest.importorskip("lora_fused_kernels.lora.gpu.projection").project(p)
-
-
-def through_the_op(p):
-    return op.project(*p)
-
-
-def decomposed(p):
-    return [out.detach() for out in op.project(*p._replace(x=p.x.clone().requires_grad_()))]
-
-
-everywhere = pytest.mark.parametrize("run", [on_triton, through_the_op, decomposed])
-
-
-def check(run, slots=None, stored=None, **settings):
-    p = projection(**settings)
-    if slots is not None:
-        p = p._replace(slots=ints(*slots).int(), order=ints(*slots).argsort().int())
-    if run is on_triton and DEVICE == "cpu" and BF16 in (p.out_dtype, p.adapter_dtype):
-        pytest.skip("the interpreter's bfloat16 is wrong")
-    p, given, _tables = by_address(p, *stored) if stored else (p, p, None)
-    outs = run(given)
-    for got, eager, want in zip(outs, expected(p), expected(p, torch.float64), strict=True):
-        assert (got.shape, got.dtype, got.is_contiguous()) == (want.shape, p.out_dtype, True)
-        if got.numel():
-            floor = torch.finfo(p.out_dtype).eps * (8 if p.out_dtype == F32 else 0.5)
-            assert rms_error(got, want) <= max(2 * rms_error(eager, want), floor)
 
 
 @everywhere
@@ -79,7 +50,7 @@ def test_sizes_and_layouts(run, settings):
     check(run, dtype=F16, **settings)
 
 
-@pytest.mark.parametrize("run", [on_triton, through_the_op])
+@pytest.mark.parametrize("run", [on_triton, packed, through_the_op])
 @pytest.mark.parametrize(
     ("dtype", "wide", "narrow"),
     [(F32, F32, F32), (F16, F16, F16), (F16, F32, F16), (BF16, BF16, BF16), (BF16, F32, BF16)],
@@ -116,8 +87,20 @@ def test_the_base_grows_its_tiles_with_the_work_and_then_goes_to_cublas(columns,
     check(on_triton, **settings)
 
 
-def test_a_rank_too_large_for_registers():
-    check(through_the_op, tokens=5, ranks=(300, 300), dtype=F16)
+@pytest.mark.parametrize("run", [in_place, packed, through_the_op])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"ranks": (512, 512)},
+        {"ranks": (200, 1, 70), "form": "dense", "extras": True},
+        {"ranks": (130,) * 4, "stored": ((130, 8, 0, 33), F16), "adapter_dtype": F32},
+        {"ranks": (40,) * 4, "stored": ((40, 8, 0, 3), F16), "adapter_dtype": F32, "stack": 3},
+        {"ranks": (8,) * 3, "stored": ((8, 8, 8),), "stack": 2, "row_length": 6, "start": "addend"},
+    ],
+    ids=["rank 512", "unlike ranks at once", "unlike ranks by address", "stacks", "one stack for all"],
+)
+def test_any_rank_and_any_stack(run, settings):
+    check(run, tokens=6, depth=40, widths=(24, 9), dtype=F16, **settings)
 
 
 @everywhere
@@ -133,6 +116,17 @@ def test_a_nan_stays_in_its_adapter_and_its_row(run, form):
     (got,) = run(p)
     assert got[broken].isnan().all()
     assert_close(got[~broken], want[~broken], 5e-3)
+
+
+@pytest.mark.parametrize("run", [in_place, packed])
+@pytest.mark.parametrize("row_length", [1, 128])
+def test_one_infinity_in_b_reaches_only_its_own_outputs(run, row_length):
+    p = projection(tokens=3 * row_length, row_length=row_length, depth=64, widths=(24, 40), dtype=F16)
+    p.slots.copy_(torch.tensor([0, 1, 2]))
+    p.b[1][1, 7, 2] = torch.inf
+    for got, want in zip(run(p), expected(p), strict=True):
+        assert torch.equal(got.isfinite(), want.isfinite())
+        assert_close(got[want.isfinite()], want[want.isfinite()], 5e-3)
 
 
 @everywhere
@@ -187,15 +181,62 @@ def test_model_sized_launches_repeat_bit_for_bit(tokens, adapter_dtype):
         assert all(map(torch.equal, on_triton(p._replace(x=inputs[turn % 2] * 1)), want[turn % 2]))
 
 
+@pytest.fixture
+def dirty_memory():
+    """Whatever a kernel reads that none has written is then a NaN."""
+    torch.cuda.empty_cache()
+    blocks = [torch.full((size,), -1, dtype=torch.int8, device=DEVICE) for size in [2**19] * 32 + [2**28]]
+    del blocks
+
+
 @needs_gpu
-def test_graph_replay_follows_new_slots():
-    p = projection(tokens=48, dtype=BF16)
+@pytest.mark.parametrize(
+    ("dtype", "adapter_dtype"), [(BF16, BF16), (BF16, F32), (F16, F16), (F16, F32)], ids=str
+)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"form": "dense", "ranks": (16,), "widths": (2056,), "tokens": 2200, "scale": 1000.0},
+        {"form": "dense", "ranks": (100, 3, 32), "tokens": 2500, "extras": True, "row_length": 500},
+        {"ranks": (24,) * 5, "tokens": 2304, "row_length": 384},
+        {"ranks": (80,) * 5, "tokens": 2304, "row_length": 256, "stored": ((80, 3, 0, 16, 33),)},
+        {"form": "separate", "ranks": (16, 4, 70), "tokens": 2300, "row_length": 230, "extras": True},
+        {"ranks": (16,) * 8, "tokens": 1300, "widths": (264, 8)},
+        {
+            "ranks": (40,) * 6,
+            "tokens": 1500,
+            "row_length": 750,
+            "stored": ((40, 3, 0, 16, 33, 8),),
+            "stack": 3,
+        },
+    ],
+    ids=["large scale", "stacked", "whole tiles", "by address", "rows across tiles", "by token", "stacks"],
+)
+def test_the_expand_inside_the_gemm(settings, dtype, adapter_dtype, dirty_memory, monkeypatch):
+    from lora_fused_kernels.gpu.hardware import hardware
+
+    if not hardware(torch.device(DEVICE)).has_gluon_gemm:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr("lora_fused_kernels.lora.gpu.tuning.gemm_pays", lambda *_: True)
+    monkeypatch.setattr("lora_fused_kernels.lora.gpu.many_tokens.Expand._around_library", None)
+    check(
+        packed,
+        dtype=dtype,
+        adapter_dtype=adapter_dtype,
+        **{"depth": 200, "widths": (1032, 264, 512), **settings},
+    )
+
+
+@needs_gpu
+@pytest.mark.parametrize("tokens", [48, 4800])
+def test_graph_replay_follows_new_slots(tokens):
+    p = projection(tokens=tokens, depth=1024, widths=(2048, 512), dtype=BF16)
     p.slots.zero_()
     on_triton(p._replace(order=group_rows(p.slots)))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outs = on_triton(p._replace(order=group_rows(p.slots)))
-    p.slots.copy_(torch.arange(48) % 4 - 1)
+    p.slots.copy_(torch.arange(tokens) % 4 - 1)
     graph.replay()
     assert_close(outs, expected(p), 2e-2)
 

@@ -67,6 +67,12 @@ def test_forms_and_dtypes(form, ranks, dtype, adapter_dtype):
         {"frozen": ("weights", "x", "b"), "widths": (8, 9, 10)},
         {"frozen": ("x", "a", "gates"), "gate_shape": (3, 1), "extras": True, "widths": (300, 9, 130)},
         {"frozen": ("x", "a", "b"), "extras": True},
+        {"form": "dense", "ranks": (130, 3), "tokens": 35, "extras": True, "widths": (24, 9)},
+        {"form": "separate", "ranks": (20, 3, 1), "widths": (24,)},
+        {"ranks": (300,) * 2, "tokens": 70, "widths": (24,), "depth": 20},
+        {"row_length": 1, "widths": (24,)},
+        {"row_length": 1, "ranks": (2,) * 70, "tokens": 80, "widths": (24,), "depth": 20},
+        {"tokens": 384, "row_length": 128, "widths": (24,), "frozen": ("gates",), "extras": True},
     ],
     ids=[
         "no tokens",
@@ -77,14 +83,21 @@ def test_forms_and_dtypes(form, ranks, dtype, adapter_dtype):
         "frozen x and B",
         "only B",
         "only gates",
+        "stacked",
+        "separate",
+        "rank 300",
+        "by token",
+        "by token among many",
+        "whole tiles",
     ],
 )
 def test_sizes_and_frozen_parts(settings):
     check(**settings)
 
 
-def test_a_nan_stays_with_its_adapter():
-    p = projection(tokens=60, row_length=15, widths=(24,))
+@pytest.mark.parametrize("row_length", [1, 15])
+def test_a_nan_stays_with_its_adapter(row_length):
+    p = projection(tokens=4 * row_length, row_length=row_length, widths=(24,))
     p.slots.copy_(torch.tensor([0, 1, -1, 2]))
     p.a[0][1], p.b[0][1] = torch.nan, torch.nan
     out, a_grad, b_grad, x_grad = outcome(training.project, p, frozen=("weights",))
@@ -136,6 +149,15 @@ def test_dropout():
     assert_close(torch.autograd.grad(out, x, grad)[0], grad * first / 0.75)
 
 
+def test_stacked_adapters_drop_out_apart():
+    eye, p = torch.eye(32, device=DEVICE), projection(form="dense", ranks=(1, 1), widths=(1,), start=None)
+    x = torch.ones(200, 32, device=DEVICE)
+    (out,) = training.project(
+        p._replace(x=x, a=[eye] * 2, b=[eye] * 2, scales=[0.5, 1.0], dropouts=[0.5] * 2)
+    )
+    assert out.unique().tolist() == [0, 1, 2, 3]
+
+
 def test_only_the_input_and_the_rank_sized_product_are_saved():
     p, saved = projection(tokens=100, form="dense", ranks=(4,), widths=(40,)), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
@@ -144,11 +166,17 @@ def test_only_the_input_and_the_rank_sized_product_are_saved():
 
 
 @needs_gpu
-@pytest.mark.parametrize(("form", "ranks"), [("bank", (16,) * 4), ("dense", (16,))], ids=str)
-def test_model_sized_launches_repeat_bit_for_bit(form, ranks):
-    settings = {"tokens": 1200, "row_length": 300, "depth": 4096, "widths": (4096, 1024, 1024), "dtype": BF16}
-    check(("weights",), form=form, ranks=ranks, **settings)
-    p = projection(form=form, ranks=ranks, **settings)._replace(dropouts=[0.05] * 3)
+@pytest.mark.parametrize(
+    ("form", "ranks", "row_length"),
+    [("bank", (16,) * 4, 384), ("bank", (8,) * 4, 1), ("dense", (16,), 1), ("dense", (128, 24), 1)],
+    ids=str,
+)
+@pytest.mark.parametrize("rate", [0.0, 0.05])
+def test_model_sized_launches_repeat_bit_for_bit(form, ranks, row_length, rate):
+    settings = {"tokens": 1152, "row_length": row_length, "depth": 2048, "widths": (4096, 1000, 1024)}
+    check(("weights",), form=form, ranks=ranks, dtype=BF16, **settings)
+    p = projection(form=form, ranks=ranks, dtype=BF16, **settings)
+    p = p._replace(dropouts=[rate] * len(p.a))
     outcomes = [(torch.manual_seed(0), outcome(training.project, p))[1] for _ in range(5)]
     assert all(all(map(torch.equal, outcomes[0], other)) for other in outcomes[1:])
 
@@ -161,7 +189,7 @@ def test_kernels_that_do_not_load_are_planned_again(monkeypatch):
     refused, launch = set(), launching.launch
 
     def launch_only_narrow_tiles(kernel, *args, **options):
-        if "DTYPE" in options and options["BLOCK_N"] > 16:
+        if "num_stages" in options and options["num_stages"] > 1:
             refused.add(kernel)
             raise OutOfResources(640, 512, "tensor memory")
         return launch(kernel, *args, **options)

@@ -4,9 +4,12 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
+import triton
 import triton.language as tl
 
 TRITON_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
+# Gluon is experimental, and changes from one release of Triton to the next.
+GLUON_RELEASES = ("3.6.", "3.7.")
 
 
 class Hardware(NamedTuple):
@@ -15,6 +18,7 @@ class Hardware(NamedTuple):
     tf32: bool
     dependent_launch: bool
     selects_pointers: bool = True  # AMD's compiler fails on a choice between two tensors' pointers
+    has_gluon_gemm: bool = False
 
 
 class Tiles(NamedTuple):
@@ -33,7 +37,8 @@ def hardware(device: torch.device) -> Hardware:
     if torch.version.hip:
         return Hardware(card.multi_processor_count, 64 * 1024, False, False, selects_pointers=False)
     shared = card.shared_memory_per_block_optin
-    return Hardware(card.multi_processor_count, shared, card.major >= 8, card.major >= 9)
+    has_gemm = card.major == 9 and triton.__version__.startswith(GLUON_RELEASES)
+    return Hardware(card.multi_processor_count, shared, card.major >= 8, card.major >= 9, True, has_gemm)
 
 
 def fit(tiles: Tiles, bytes_per_depth: int, budget: int) -> Tiles:

@@ -88,7 +88,7 @@ def within_limits(card: Hardware, attempt: Callable[[Hardware], R]) -> R:
         except OutOfResources:
             if card.shared_memory <= _LEAST_SHARED_MEMORY:
                 raise
-            card = card._replace(shared_memory=card.shared_memory // 2)
+            card = card._replace(shared_memory=card.shared_memory // 2, has_gluon_gemm=False)
 
 
 def run_planned(kind: Hashable, card: Hardware, plan: Callable[[Hardware], T], run: Callable[[T], R]) -> R:

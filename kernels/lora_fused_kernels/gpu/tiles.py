@@ -2,6 +2,15 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@triton.jit
+def take_turn(OVERLAP: tl.constexpr) -> None:
+    """For a kernel that is launched before the last one ends: wait for that, and let the next be launched."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 @triton.jit
@@ -14,6 +23,24 @@ def pick(values: tl.tuple, index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def token_at(
+    order_ptr: tl.tensor, position: tl.tensor, inside: tl.tensor, row_length: tl.tensor
+) -> tl.tensor:
+    """The token at each position, when the rows are taken in this order."""
+    if order_ptr is not None:
+        row = tl.load(order_ptr + position // row_length, inside, 0).to(tl.int32)
+        position = row * row_length + position % row_length
+    return position
+
+
+@triton.jit
+def slot_at(slots_ptr: tl.tensor, index: tl.tensor, inside: tl.tensor, slot_count: tl.tensor) -> tl.tensor:
+    """-1 for whatever is out of range."""
+    slot = tl.load(slots_ptr + index, inside, -1)
+    return tl.where((slot >= 0) & (slot < slot_count), slot, -1).to(tl.int32)
+
+
+@triton.jit
 def route_tile(
     slots_ptr: tl.tensor,
     order_ptr: tl.tensor,
@@ -22,29 +49,29 @@ def route_tile(
     row_length: tl.tensor,
     slot_count: tl.tensor,
     BLOCK_T: tl.constexpr,
+    stack: tl.tensor = 1,
 ) -> tl.tuple:
-    """A tile's tokens, their slots, their groups and the number of groups.
+    """A tile's tokens, their first slots, their groups and the number of groups.
 
-    A group is the tile's tokens that share a slot, -1 included. Padding is in no group. Work is dealt out
-    by group, so it follows the adapters in use and not the bank's size.
+    A group is the tile's tokens that share their slots, -1 included. Padding is in no group. Work is dealt
+    out by group, so it follows the adapters in use and not the bank's size.
     """
     lane = tl.arange(0, BLOCK_T)
-    token = tile * BLOCK_T + lane
-    inside = token < tokens
+    inside = tile * BLOCK_T + lane < tokens
+    token = token_at(order_ptr, tile * BLOCK_T + lane, inside, row_length)
     if slots_ptr is None:
         slot = tl.zeros((BLOCK_T,), tl.int32)
         group = slot
         groups = 1
     else:
-        row = token // row_length
-        if order_ptr is not None:
-            row = tl.load(order_ptr + row, mask=inside, other=0).to(tl.int32)
-            token = row * row_length + token % row_length
-        slot = tl.load(slots_ptr + row, mask=inside, other=-1)
-        slot = tl.where((slot >= 0) & (slot < slot_count), slot, -1).to(tl.int32)
-        repeats = (slot[None, :] == slot[:, None]) & (lane[None, :] < lane[:, None])
-        leads = inside & (tl.sum(repeats.to(tl.int32), 1) == 0)
-        group = tl.sum((leads[None, :] & (slot[None, :] < slot[:, None])).to(tl.int32), 1)
+        slot = slot_at(slots_ptr, token // row_length * stack, inside, slot_count)
+        alike = slot[None, :] == slot[:, None]
+        for layer in range(1, stack):
+            other = slot_at(slots_ptr, token // row_length * stack + layer, inside, slot_count)
+            alike &= other[None, :] == other[:, None]
+        leader = tl.min(tl.where(alike, lane[None, :], BLOCK_T), 1)
+        leads = inside & (leader == lane)
+        group = tl.sum((leads[None, :] & (lane[None, :] < leader[:, None])).to(tl.int32), 1)
         groups = tl.sum(leads.to(tl.int32))
     return token.to(tl.int64), slot, tl.where(inside, group, -1), groups
 
@@ -76,13 +103,11 @@ def product_tile(
 
 
 @triton.jit
-def sibling_of(
-    tile: tl.tensor, WIDTHS: tl.constexpr, SIBLINGS: tl.constexpr, BLOCK_N: tl.constexpr
-) -> tl.tuple:
+def sibling_of(tile: tl.tensor, widths: tl.tuple, SIBLINGS: tl.constexpr, block_n: tl.tensor) -> tl.tuple:
     """The siblings' column tiles are numbered in one run. One's sibling, and its number within that."""
     sibling = 0
     for i in tl.static_range(SIBLINGS - 1):
-        tiles = (pick(WIDTHS, i) + BLOCK_N - 1) // BLOCK_N
+        tiles = (pick(widths, i) + block_n - 1) // block_n
         past = (sibling == i) & (tile >= tiles)
         tile = tl.where(past, tile - tiles, tile)
         sibling += past.to(tl.int32)

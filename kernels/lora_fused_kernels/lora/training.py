@@ -14,31 +14,49 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..library import define_opaque, without_autocast
-from .problem import Factors, Gradients, Needs, Projection
+from ..routing import group_rows
+from .columns import MOST_MIXED, TILE, padded
+from .factors import Dtypes, Factors, Gradients, Needs
+from .joining import joined, layer_of
+from .problem import Projection
 from .reference import gate_for_each_token
-
-_MOST_RANK = 64  # a tile of each matrix's gradient stays in registers
 
 
 def suits(p: Projection) -> bool:
-    """One adapter or one bank for each sibling, routed by rows of several tokens."""
-    if p.per_sibling > 1 or any(bias is not None for bias in p.b_biases):
-        return False
-    is_by_token = p.slots is not None and statically_known_true(p.slots.shape[0] == p.x.shape[0])
-    return not is_by_token and all(statically_known_true(a.shape[-2] <= _MOST_RANK) for a in p.a)
+    """Adapters that rows choose among share one dropout mask, so they must share its rate."""
+    rates = (p.dropouts[own.start : own.stop] for own in map(p.entries, range(p.siblings)))
+    return p.slots is None or all(len(set(own)) <= 1 for own in rates)
 
 
 def project(p: Projection) -> list[Tensor]:
-    if p.slots is not None:
-        p = p._replace(slots=p.slots.contiguous())
-        if not p.banked:
-            p = p._replace(a=[each[None] for each in p.a], b=[each[None] for each in p.b])
-    if torch.is_grad_enabled() and any(gate is not None and gate.requires_grad for gate in p.gates):
-        # Autograd then sums a gate's gradient over the tokens that share it.
+    if p.slots is None and p.per_sibling > 1 and any(p.dropouts):  # each has a mask of its own
+        outs = project(layer_of(p, 0))
+        for layer in range(1, p.per_sibling):
+            outs = project(layer_of(p, layer)._replace(weights=[], biases=[None] * p.siblings, addends=outs))
+        return outs
+    p, bounds = joined(p), None
+    gates_train = torch.is_grad_enabled() and any(gate is not None and gate.requires_grad for gate in p.gates)
+    if gates_train:  # autograd then sums a gate's gradient over the tokens that share it
         by_token = functools.partial(gate_for_each_token, slots=p.slots, tokens=p.x.shape[0])
         p = p._replace(gates=[None if gate is None else by_token(gate) for gate in p.gates])
+    if p.slots is not None:  # a compiler makes these once for all layers
+        each_slot = torch.arange(p.slot_count + 1, device=p.x.device)
+        bounds = (p.slots < each_slot[:, None]).sum(1).int()
+        p = p._replace(slots=p.slots.contiguous(), order=group_rows(p.slots) if p.order is None else p.order)
     operands = (p.x, *p.weights, *p.biases, *p.addends, *p.a, *p.b, *p.gates)
-    return list(_Training.apply(p, *operands))
+    return list(_Training.apply(p, bounds, _window(p, gates_train), *operands))
+
+
+def _window(p: Projection, gates_train: bool) -> Any:
+    """The columns of a token's rank-sized product: its own adapter's, or those of all that share its tile."""
+    room = padded(functools.reduce(torch.sym_max, p.ranks))
+    if p.slots is None or gates_train:
+        return room
+    rows = p.slots.shape[0]
+    if statically_known_true(rows == 1) or statically_known_true(p.x.shape[0] % (rows * TILE) == 0):
+        return room
+    all_used = room * (rows if statically_known_true(rows < p.slot_count) else p.slot_count)
+    return all_used if statically_known_true(all_used <= MOST_MIXED) else room
 
 
 def _cut(items: Sequence[Any], *counts: int) -> list[list[Any]]:
@@ -50,36 +68,33 @@ class _Training(torch.autograd.Function):
     """Compilers trace through it. A formula registered on the ops would add a Python layer to each call."""
 
     @staticmethod
-    def forward(ctx: Any, p: Projection, *_: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, p: Projection, bounds: Tensor | None, window: int, *_: Tensor | None
+    ) -> tuple[Tensor, ...]:
         rates = list(p.dropouts or [0.0] * p.siblings)
         seed = torch.randint(2**62, (1,), device=p.x.device) if any(rates) else None
-        fitting = (
-            n for n in (16, 32, _MOST_RANK) if all(statically_known_true(a.shape[-2] <= n) for a in p.a)
-        )
         gates_train = any(ctx.needs_input_grad[-p.siblings :])
-        factors, dtypes = Factors(p.scales, p.gates, rates, seed), (p.adapter_dtype, p.out_dtype)
-        lows, *ungated = shrink(p.x, p.a, p.slots, *factors, *dtypes, next(fitting), gates_train)
+        factors, dtypes = Factors(p.scales, p.gates, rates, seed), Dtypes(p.adapter_dtype, p.out_dtype)
+        lows, *ungated = shrink(p.x, p.a, p.slots, p.order, *factors, *dtypes, window, gates_train)
         ctx.scales, ctx.rates, ctx.weights, ctx.addends = p.scales, rates, len(p.weights), len(p.addends)
-        ctx.save_for_backward(p.x, p.slots, seed, lows, *p.weights, *p.a, *p.b, *p.gates, *ungated)
-        base = (p.x if p.weights else None, p.weights, p.biases, p.addends)
-        return tuple(expand(lows, p.b, p.slots, *base, p.out_dtype))
+        ctx.dtypes = dtypes
+        ctx.save_for_backward(
+            p.x, p.slots, p.order, bounds, seed, lows, *p.weights, *p.a, *p.b, *p.gates, *ungated
+        )
+        base = ([p.x] if p.weights else [], p.weights, p.biases, p.addends)
+        return tuple(expand(lows, p.b, p.slots, p.order, list(factors.kept_scales()), *dtypes, *base))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x, slots, seed, lows, *saved), n = ctx.saved_tensors, len(grads)
+        (x, slots, order, bounds, seed, lows, *saved), n = ctx.saved_tensors, len(grads)
         weights, a, b, gates, ungated = _cut(saved, ctx.weights, n, n, n, 1)
         (for_x,), for_weights, for_biases, for_addends, for_a, for_b, for_gates = _cut(
-            ctx.needs_input_grad[1:], 1, ctx.weights, n, ctx.addends, n, n, n
+            ctx.needs_input_grad[3:], 1, ctx.weights, n, ctx.addends, n, n, n
         )
-        needs, factors = (
-            Needs(for_x, any(for_a), any(for_b), any(for_gates)),
-            Factors(ctx.scales, gates, ctx.rates, seed),
-        )
-        found = (
-            fused_backward(list(grads), lows, x, weights, a, b, slots, *factors, list(needs))
-            if any(needs)
-            else []
-        )
+        needs = Needs(for_x, any(for_a), any(for_b), any(for_gates))
+        factors = Factors(ctx.scales, gates, ctx.rates, seed)
+        given = (list(grads), lows, x, weights, a, b, slots, order, bounds, *factors, *ctx.dtypes)
+        found = fused_backward(*given, list(needs)) if any(needs) else []
         x_grad, a_grads, b_grads, low_grads = _cut(found, needs.x, n * needs.a, n * needs.b, needs.gates)
 
         def gate_grad(i: int) -> Tensor:
@@ -97,8 +112,11 @@ class _Training(torch.autograd.Function):
             (for_gates, gate_grad),
         )
         with without_autocast(x.device):
-            return None, *(
-                make(i) if own else None for flags, make in formulas for i, own in enumerate(flags)
+            return (
+                None,
+                None,
+                None,
+                *(make(i) if own else None for flags, make in formulas for i, own in enumerate(flags)),
             )
 
 
@@ -110,40 +128,36 @@ def _kernels() -> Any:
 
 
 def _new_lows(x: Tensor, a: Sequence[Tensor], *args: Any) -> list[Tensor]:
-    dtype, _, block_r, keeps_ungated = args[-4:]
-    # A scale or a loss scale could take the rank-sized products out of float16's range.
-    dtypes = [torch.float32 if dtype == torch.float16 else dtype] + [torch.float32] * keeps_ungated
-    return [x.new_empty((len(a), x.shape[0], block_r), dtype=each) for each in dtypes]
+    *_, adapter_dtype, out_dtype, window, keeps_ungated = args
+    dtypes = [Dtypes(adapter_dtype, out_dtype).lows] + [torch.float32] * keeps_ungated
+    return [x.new_empty((len(a), x.shape[0], window), dtype=each) for each in dtypes]
 
 
-def _shrink(x: Tensor, a: Sequence[Tensor], slots: Tensor | None, *args: Any) -> list[Tensor]:
-    """[siblings, tokens, block_r]: `(x * mask) @ a.T`, scaled, gated and padded; if asked, also bare."""
-    lows = _new_lows(x, a, *args)
-    if x.shape[0]:
-        _kernels().shrink(x, a, slots, Factors(*args[:4]), *args[4:6], *lows)
-    return lows
+def _shrink(
+    x: Tensor, a: Sequence[Tensor], slots: Tensor | None, order: Tensor | None, *args: Any
+) -> list[Tensor]:
+    """[siblings, tokens, window]: `(x * mask) @ a.T`, gated but not scaled; if asked, also without gates."""
+    if not x.shape[0]:
+        return _new_lows(x, a, *args)
+    factors, dtypes, (window, keeps_ungated) = Factors(*args[:4]), Dtypes(*args[4:6]), args[6:]
+    ungated = x.new_zeros((len(a), len(x), window), dtype=torch.float32) if keeps_ungated else None
+    lows = _kernels().shrink(x, a, slots, order, factors, dtypes, window, ungated)
+    return [lows] if ungated is None else [lows, ungated]
 
 
 def _new_outputs(lows: Tensor, b: Sequence[Tensor], *args: Any) -> list[Tensor]:
-    return [lows.new_empty((lows.shape[1], each.shape[-2]), dtype=args[-1]) for each in b]
+    return [lows.new_empty((lows.shape[1], each.shape[-2]), dtype=args[4]) for each in b]
 
 
-def _expand(
-    lows: Tensor, b: Sequence[Tensor], slots: Tensor | None, x: Tensor, weights: Sequence[Tensor],
-    biases: Sequence[Tensor | None], addends: Sequence[Tensor], out_dtype: torch.dtype,
-) -> list[Tensor]:  # fmt: skip
-    """`linear(x, weight, bias)` or `addend`, plus `low @ b.T`."""
-    outs = _new_outputs(lows, b, out_dtype)
+def _expand(lows: Tensor, b: Sequence[Tensor], *args: Any) -> list[Tensor]:
+    """`linear(x, weight, bias)` or `addend`, plus `scale * low @ b.T`."""
     if not lows.shape[1]:
-        return outs
+        return _new_outputs(lows, b, *args)
+    (slots, order, scales), dtypes, gpu = args[:3], Dtypes(*args[3:5]), _kernels()
     with without_autocast(lows.device):
-        # Written first, the delta costs one pass over the output. In float16 it could overflow alone.
-        if weights and out_dtype == torch.float16:
-            addends = [torch.mm(x, weight.T, out=out) for weight, out in zip(weights, outs, strict=True)]
-            weights = []
-        _kernels().expand(lows, b, slots, addends, biases, outs)
-        for weight, out in zip(weights, outs, strict=False):
-            out.addmm_(x, weight.T)
+        outs: list[Tensor] = gpu.expand(
+            gpu.Base(*args[5:]), lows, b, slots, order, Factors(scales, ()), dtypes
+        )
     return outs
 
 
@@ -154,42 +168,44 @@ def _new_gradients(
         x.new_empty(x.shape) if needs.x else None,
         [each.new_empty(each.shape) for each in a] if needs.a else [],
         [each.new_empty(each.shape) for each in b] if needs.b else [],
-        lows.new_empty(lows.shape, dtype=torch.float32) if needs.gates else None,
+        lows.new_zeros(lows.shape, dtype=torch.float32) if needs.gates else None,
     )
 
 
-def _backward(
-    grads: Sequence[Tensor], lows: Tensor, x: Tensor, weights: Sequence[Tensor], a: Sequence[Tensor],
-    b: Sequence[Tensor], slots: Tensor | None, *args: Any,
-) -> list[Tensor]:  # fmt: skip
-    needs, grads = Needs(*args[-1]), [grad.contiguous() for grad in grads]
-    found = _new_gradients(lows, x, a, b, needs)
-    if not x.shape[0]:
-        return [each.zero_() for each in found.flat()]
-    _kernels().backward(grads, lows, x, a, b, slots, Factors(*args[:-1]), needs, found)
-    if found.x is not None:
-        with without_autocast(x.device):
-            for grad, weight in zip(grads, weights, strict=False):
-                found.x.addmm_(grad, weight)
+def _backward(*args: Any) -> list[Tensor]:
+    gpu = _kernels()
+    s, factors, dtypes, needs = (
+        gpu.Saved(*args[:9]),
+        Factors(*args[9:13]),
+        Dtypes(*args[13:15]),
+        Needs(*args[15]),
+    )
+    if not s.x.shape[0]:
+        return [each.zero_() for each in _new_gradients(s.lows, s.x, s.a, s.b, needs).flat()]
+    found = _new_gradients(s.lows, s.x, s.a, s.b, needs._replace(x=False))
+    with without_autocast(s.x.device):
+        found = gpu.backward(s, factors, dtypes, needs, found)
     return found.flat()
 
 
+_ROUTING = "Tensor? slots, Tensor? order"
 _FACTORS = "float[] scales, Tensor?[] gates, float[] rates, Tensor? seed"
+_DTYPES = "ScalarType adapter_dtype, ScalarType out_dtype"
 shrink = define_opaque(
-    f"train_shrink(Tensor x, Tensor[] a, Tensor? slots, {_FACTORS}, ScalarType dtype, ScalarType out_dtype, "
-    "int block_r, bool keeps_ungated) -> Tensor[]",
+    f"train_shrink(Tensor x, Tensor[] a, {_ROUTING}, {_FACTORS}, {_DTYPES}, SymInt window, "
+    "bool keeps_ungated) -> Tensor[]",
     _shrink,
     _new_lows,
 )
 expand = define_opaque(
-    "train_expand(Tensor lows, Tensor[] b, Tensor? slots, Tensor? x, Tensor[] weights, Tensor?[] biases, "
-    "Tensor[] addends, ScalarType out_dtype) -> Tensor[]",
+    f"train_expand(Tensor lows, Tensor[] b, {_ROUTING}, float[] scales, {_DTYPES}, Tensor[] inputs, "
+    "Tensor[] weights, Tensor?[] biases, Tensor[] addends) -> Tensor[]",
     _expand,
     _new_outputs,
 )
 fused_backward = define_opaque(
     "train_backward(Tensor[] grads, Tensor lows, Tensor x, Tensor[] weights, Tensor[] a, Tensor[] b, "
-    f"Tensor? slots, {_FACTORS}, bool[] needs) -> Tensor[]",
+    f"{_ROUTING}, Tensor? bounds, {_FACTORS}, {_DTYPES}, bool[] needs) -> Tensor[]",
     _backward,
     lambda _, lows, x, weights, a, b, *args: _new_gradients(lows, x, a, b, Needs(*args[-1])).flat(),
 )

@@ -8,10 +8,13 @@ from torch import Tensor
 from ...gpu.hardware import table
 
 
-def strides_of(tensors: Sequence[Tensor], axes: int = 3) -> tuple[Any, ...] | None:
+def strides_of(tensors: Sequence[Tensor], axes: int = 3) -> tuple[tuple[int, ...], ...]:
     """For each of the last `axes` axes, every tensor's stride; 0 where a tensor lacks the axis."""
-    strides = zip(*((0,) * (axes - t.dim()) + t.stride() for t in tensors), strict=True)
-    return tuple(map(table, strides)) or None
+    return tuple(zip(*((0,) * (axes - t.dim()) + t.stride() for t in tensors), strict=True))
+
+
+def constant_strides_of(tensors: Sequence[Tensor], axes: int = 3) -> tuple[Any, ...] | None:
+    return tuple(map(table, strides_of(tensors, axes))) or None
 
 
 def filled(tensors: Sequence[Tensor | None], dense: bool = False) -> tuple[Tensor, ...] | None:

@@ -1,26 +1,23 @@
-"""Launches for the fused projection."""
-
-from collections.abc import Sequence
+"""A projection that does not train: choosing its launches, once for each kind of call."""
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
-from ...gpu.hardware import TRITON_DTYPES, Hardware, block_for, ceil_div, dot_precision, hardware, table
-from ...gpu.launching import Launcher, kinds_of, run_planned, within_limits
+from ...gpu.hardware import Hardware, dot_precision, hardware
+from ...gpu.launching import kinds_of, run_planned, within_limits
 from ..problem import Projection
-from .adapter_kernels import lora_fused_delta, lora_fused_shrink
-from .base_kernel import lora_fused_base_gemm
-from .operands import filled, flags_of, strides_of
-from .tuning import Plan, Tiles, gemm_programs, plan_projection
+from . import tuning
+from .few_tokens import FewTokens
+from .many_tokens import ManyTokens
+from .wide_adapter import Columns, Matrices
 
 
 def project(p: Projection) -> list[Tensor]:
     if p.x.shape[0] == 0:
         return p.new_outputs()
     card = hardware(p.x.device)
-    adapters = (*p.a, *p.b, *p.tables, *p.gates, *p.b_biases)
-    tensors = (p.x, *p.weights, *p.biases, *p.addends, *adapters, p.slots, p.order)
+    adapters = (*p.a, *p.b, *p.tables, *p.gates)
+    tensors = (p.x, *p.weights, *p.biases, *p.addends, *adapters, p.slots, p.order, p.strengths)
     counts = len(p.weights), len(p.biases), len(p.a)
     kind = (
         kinds_of(tensors),
@@ -31,134 +28,17 @@ def project(p: Projection) -> list[Tensor]:
         p.out_dtype,
         dot_precision(card, p.out_dtype),
     )
-    return run_planned((Launches, kind), card, lambda card: _planned(p, card), lambda launches: launches(p))
+    return run_planned((project, kind), card, lambda card: _planned(p, card), lambda launches: launches(p))
 
 
-def _planned(p: Projection, card: Hardware) -> "Launches":
-    return Launches(p, plan_projection(p, card), card)
+def _planned(p: Projection, card: Hardware) -> FewTokens | ManyTokens:
+    columns = Columns(Matrices.in_projection(p, is_a=True), len(p.x), p.slots, None, p.x.device, card)
+    if tuning.packing_pays(p, columns):
+        return ManyTokens(p, columns)
+    return FewTokens(p, tuning.plan_projection(p, card), card)
 
 
 def build(p: Projection, device: torch.device) -> None:
     """Compile and load the kernels that `p`, given in meta tensors, will launch on `device`."""
     with torch.cuda.device(device):
         within_limits(hardware(device), lambda card: _planned(p, card)(p))
-
-
-class Launches:
-    """Runs projections of one kind. It holds no tensor."""
-
-    def __init__(self, p: Projection, plan: Plan, card: Hardware) -> None:
-        self._adapters = _Adapters(p, plan, card)
-        self._base = plan.gemm and _base_launcher(p, plan.gemm, card)
-        self._shapes = [(p.x.shape[0], width) for width in p.widths]
-
-    def __call__(self, p: Projection) -> list[Tensor]:
-        x = p.x
-        outs = [x.new_empty(shape, dtype=p.out_dtype) for shape in self._shapes]
-        # A delta alone could overflow float16 where its sum with the base does not.
-        fragile = p.out_dtype == torch.float16
-        if not p.weights:
-            self._adapters(p, [addend.contiguous() for addend in p.addends], outs)
-        elif self._base:
-            deltas = p.new_outputs(torch.float32) if fragile else outs
-            self._adapters(p, (), deltas)
-            self._base(x, tuple(p.weights), tuple(deltas), tuple(outs), *x.stride(), x.shape[0])
-        elif fragile:
-            for weight, out in zip(p.weights, outs, strict=True):
-                torch.mm(x, weight.T, out=out)
-            self._adapters(p, outs, outs)
-        else:
-            # Written first, the delta costs one pass over the output: the GEMM's arithmetic hides reading it.
-            self._adapters(p, (), outs)
-            for weight, out in zip(p.weights, outs, strict=True):
-                out.addmm_(x, weight.T)
-        return outs
-
-
-class _Adapters:
-    """The delta kernel, after a shrink if that is launched apart."""
-
-    def __init__(self, p: Projection, plan: Plan, card: Hardware) -> None:
-        (tokens, depth), tiles, gates = p.x.shape, plan.adapters, filled(p.gates)
-        stack, block_r = p.per_sibling if p.slots is None else 1, block_for(max(p.ranks))
-        units = ceil_div(tokens, tiles.tokens) * p.siblings
-        workers = max(1, plan.programs // units)
-        row_length = 1 if p.slots is None else tokens // p.slots.shape[0]
-        self._numbers = (*p.x.stride(), tokens, row_length, p.slot_count, workers)
-        self._gate_row_length = tokens // gates[0].shape[-2] if gates else 1
-        self._parts = (tokens, p.siblings, stack, plan.splits, block_r) if plan.splits else None
-        self._uses_order = tokens > tiles.tokens
-        shared = {
-            "K": depth,
-            "RANKS": table(p.ranks),
-            "A_STRIDES": strides_of(p.a),
-            "WIDE": p.table_wide and TRITON_DTYPES[p.table_wide],
-            "NARROW": p.table_narrow and TRITON_DTYPES[p.table_narrow],
-            "SIBLINGS": p.siblings,
-            "STACK": stack,
-            "SPLITS": plan.splits,
-            "BLOCK_T": tiles.tokens,
-            "BLOCK_R": block_r,
-            "BLOCK_K": tiles.depth,
-            "DTYPE": TRITON_DTYPES[p.adapter_dtype],
-            "PRECISION": dot_precision(card, p.out_dtype),
-            "OVERLAP": card.dependent_launch,
-            "launch_pdl": card.dependent_launch,
-            "num_warps": tiles.warps,
-            "num_stages": tiles.stages,
-        }
-        self._shrink = Launcher(lora_fused_shrink, units * workers, p.x.device, **shared)
-        self._delta = Launcher(
-            lora_fused_delta,
-            units * workers,
-            p.x.device,
-            B_STRIDES=strides_of(p.b),
-            GATE_STRIDES=strides_of(gates) if gates else None,
-            HAS_GATE=flags_of(p.gates),
-            HAS_B_BIAS=flags_of(p.b_biases),
-            HAS_BIAS=flags_of(p.biases),
-            WIDTHS=table(p.widths),
-            BLOCK_N=tiles.width,
-            # The scale is applied to the rank-sized product, which could then leave float16's range.
-            EXPAND_DTYPE=tl.bfloat16 if p.adapter_dtype == torch.bfloat16 else tl.float32,
-            **shared,
-        )
-
-    def __call__(self, p: Projection, addends: Sequence[Tensor], outs: Sequence[Tensor]) -> None:
-        parts = p.x.new_empty(self._parts, dtype=torch.float32) if self._parts else None
-        slots = None if p.slots is None else p.slots.contiguous()
-        order = p.order if self._uses_order else None
-        inputs = (p.x, tuple(p.tables or p.a), parts, slots, order, *self._numbers)
-        if self._parts:
-            self._shrink(*inputs)
-        self._delta(
-            *inputs,
-            tuple(p.b) or None,
-            tuple(p.scales),
-            filled(p.gates),
-            self._gate_row_length,
-            filled(p.b_biases, dense=True),
-            filled(p.biases, dense=True),
-            tuple(addends) or None,
-            tuple(outs),
-        )
-
-
-def _base_launcher(p: Projection, tiles: Tiles, card: Hardware) -> Launcher:
-    return Launcher(
-        lora_fused_base_gemm,
-        gemm_programs(p, tiles),
-        p.x.device,
-        K=p.x.shape[1],
-        WIDTHS=table(p.widths),
-        W_STRIDES=strides_of(p.weights, 2),
-        BLOCK_T=tiles.tokens,
-        BLOCK_N=tiles.width,
-        BLOCK_K=tiles.depth,
-        # Eager then rounds the delta as we do, so rounding the base too mostly gives its very bits.
-        ROUND_BASE=p.adapter_dtype == p.out_dtype == torch.bfloat16,
-        OVERLAP=card.dependent_launch,
-        launch_pdl=card.dependent_launch,
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
-    )

@@ -1,0 +1,11 @@
+"""The sizes of the wide adapter: all the adapters that a call uses, side by side along the rank."""
+
+GRANULE = 16  # each adapter takes a multiple of so many columns
+STEP = 64  # columns that a GEMM takes at a time
+TILE = 128  # tokens that share a range of columns
+# Where a tile's tokens use unlike adapters, it multiplies by all between them. Past this, tokens are sorted.
+MOST_MIXED = 1024
+
+
+def padded(rank: int) -> int:
+    return (rank + GRANULE - 1) // GRANULE * GRANULE

@@ -1,0 +1,167 @@
+"""For many tokens, the adapters in use are copied side by side, and then count as one wide adapter.
+
+Its rank axis is called its columns. Each adapter takes whole granules of them, the same for all siblings. A
+routing is then only the range of columns that each tile of tokens needs, and zeros in the rank-sized product.
+"""
+
+import triton
+import triton.language as tl
+
+from ...gpu.tiles import pick, sibling_of, slot_at, take_turn, token_at
+from .. import columns
+from .sources import entry_of, matrix_tile, rank_of, scale_of
+
+GRANULE, STEP, TILE = map(tl.constexpr, (columns.GRANULE, columns.STEP, columns.TILE))
+# `places` has a row for each slot: its columns from START to END, then zeros up to STOP. The USED fields list
+# the slots in use, and that of a last row counts them.
+START, END, STOP, USED, FIELDS = map(tl.constexpr, range(5))
+
+
+@triton.jit
+def columns_of(places_ptr: tl.tensor, slot: tl.tensor) -> tl.tuple:
+    own = places_ptr + slot * FIELDS
+    return tl.load(own + START, slot >= 0, 0), tl.load(own + END, slot >= 0, 0)
+
+
+@triton.jit
+def range_of(ranges_ptr: tl.tensor, position: tl.tensor, capacity: tl.tensor) -> tl.tuple:
+    """The columns for the tile that holds the token at this position."""
+    if ranges_ptr is None:
+        low, high = 0, capacity
+    else:
+        own = ranges_ptr + position // TILE * 2
+        low, high = tl.load(own) // GRANULE * GRANULE, tl.load(own + 1) // GRANULE * GRANULE
+    return low, high
+
+
+@triton.jit
+def rounded(values: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
+    """To the nearest value that a dot takes whole. Left to itself, TF32 cuts the last bits off."""
+    if tl.float32 == DTYPE and PRECISION == "tf32":
+        bits = (values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+        values = tl.where(values == values, bits.to(tl.float32, bitcast=True), float("nan"))
+    return values.to(DTYPE)
+
+
+@triton.jit(do_not_specialize=["tokens", "row_length", "stack", "slot_count", "capacity", "spacing"])
+def lora_fused_lay_out(
+    slots_ptr: tl.tensor, order_ptr: tl.tensor, places_ptr: tl.tensor, ranges_ptr: tl.tensor,
+    sources: tl.tuple, ranks: tl.tuple, tokens: tl.tensor, row_length: tl.tensor, stack: tl.tensor,
+    slot_count: tl.tensor, capacity: tl.tensor, spacing: tl.tensor,
+    SIBLINGS: tl.constexpr, WIDE: tl.constexpr, SLOTS: tl.constexpr, TILES: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program gives the slots in use their columns, at least `spacing` apart, and the tiles theirs."""
+    take_turn(OVERLAP)
+    slot, entries = tl.arange(0, SLOTS), tokens // row_length * stack
+    own, exists = places_ptr + slot * FIELDS, slot < slot_count
+    tl.store(own + START, 0, exists)
+    tl.debug_barrier()
+    for first in range(0, entries, TILES * TILE):
+        index = first + tl.arange(0, TILES * TILE)
+        named = slot_at(slots_ptr, index, index < entries, slot_count)
+        tl.store(places_ptr + named * FIELDS + START, 1, named >= 0)
+    tl.debug_barrier()
+    wanted = tl.where(tl.load(own + START, exists, 0) != 0, slot, -1)
+    rank = tl.zeros((SLOTS,), tl.int32)
+    for sibling in tl.static_range(SIBLINGS):
+        entry = entry_of(sibling, wanted, len(sources) // SIBLINGS)
+        rank = tl.maximum(rank, rank_of(sources, ranks, entry, wanted, WIDE))
+    width, is_used = tl.cdiv(rank, GRANULE) * GRANULE, (rank > 0).to(tl.int32)
+    room = tl.maximum(width, spacing) * is_used
+    start, place, count = tl.cumsum(room) - room, tl.cumsum(is_used) - 1, tl.sum(is_used)
+    # A step of the GEMM may reach past an adapter's end, and must find finite values there.
+    stop = tl.minimum(start + width + STEP - GRANULE, tl.where(place == count - 1, capacity, start + room))
+    tl.debug_barrier()
+    tl.store(own + START, start * is_used, exists)
+    tl.store(own + END, (start + width) * is_used, exists)
+    tl.store(own + STOP, stop, exists)
+    tl.store(places_ptr + place * FIELDS + USED, slot, rank > 0)
+    tl.store(places_ptr + slot_count * FIELDS + USED, count)
+    tl.debug_barrier()
+    for first in range(0, tl.cdiv(tokens, TILE), TILES):
+        tile = first + tl.arange(0, TILES)
+        position = tile[:, None] * TILE + tl.arange(0, TILE)[None, :]
+        row = token_at(order_ptr, position, position < tokens, row_length) // row_length
+        low, high = tl.zeros((TILES, TILE), tl.int32) + capacity, tl.zeros((TILES, TILE), tl.int32)
+        for layer in range(stack):
+            theirs = slot_at(slots_ptr, row * stack + layer, position < tokens, slot_count)
+            their_start, their_end = columns_of(places_ptr, theirs)
+            low = tl.minimum(low, tl.where(their_end > 0, their_start, capacity))
+            high = tl.maximum(high, their_end)
+        highest = tl.max(high, 1)
+        tl.store(ranges_ptr + tile * 2, tl.minimum(tl.min(low, 1), highest), tile * TILE < tokens)
+        tl.store(ranges_ptr + tile * 2 + 1, highest, tile * TILE < tokens)
+
+
+@triton.jit(do_not_specialize=["slot_count", "lanes"])
+def lora_fused_pack(
+    sources: tl.tuple, scales: tl.tuple, places_ptr: tl.tensor, packed_ptr: tl.tensor, broken_ptr: tl.tensor,
+    strides: tl.tuple, ranks: tl.tuple, widths: tl.tuple, offsets: tl.tuple, starts: tl.tuple,
+    total: tl.tensor, capacity: tl.tensor, slot_count: tl.tensor, lanes: tl.tensor,
+    IS_A: tl.constexpr, WIDE: tl.constexpr, NARROW: tl.constexpr, TERMS: tl.constexpr,
+    PRECISION: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """The siblings' As as [capacity, total], or their Bs as [total, capacity], each sibling at its offset.
+
+    A second term holds what rounding the first lost. With `broken`, what is not finite is packed as zero and
+    noted in broken[place, total]: other adapters' rows multiply it by zero, which would give them a NaN.
+    """
+    take_turn(OVERLAP)
+    sibling, tile = sibling_of(tl.program_id(0) // lanes, widths, len(widths), BLOCK_N)
+    width, n = pick(widths, sibling), tile * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+    wide = (pick(offsets, sibling) + n).to(tl.int64)
+    count = slot_count if places_ptr is None else tl.load(places_ptr + slot_count * FIELDS + USED)
+    for place in range(tl.program_id(0) % lanes, count, lanes):
+        if places_ptr is None:
+            slot = tl.cast(place, tl.int32)
+            start, stop = pick(starts, slot), pick(starts, slot + 1)
+        else:
+            slot = tl.load(places_ptr + place * FIELDS + USED)
+            own = places_ptr + slot * FIELDS
+            start, stop = tl.load(own + START) // GRANULE * GRANULE, tl.load(own + STOP) // GRANULE * GRANULE
+        entry = entry_of(sibling, slot, len(sources) // len(widths))
+        rank = rank_of(sources, ranks, entry, slot, WIDE)
+        broken = tl.zeros((BLOCK_N, BLOCK_R), tl.int1)
+        for block in range(tl.cdiv(stop - start, BLOCK_R)):
+            r = block * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
+            values = matrix_tile(
+                sources, strides, entry, slot, rank, width, n, r, IS_A, WIDE, NARROW, tl.float32
+            )
+            if scales is not None:
+                values = tl.where(r < rank, values * scale_of(sources, scales, entry, slot, WIDE), 0.0)
+            first = rounded(values, packed_ptr.dtype.element_ty, PRECISION)
+            if broken_ptr is not None:
+                is_finite = tl.abs(first.to(tl.float32)) < float("inf")
+                first, broken = tl.where(is_finite, first, tl.zeros_like(first)), broken | ~is_finite
+            column, mask = (start + r).to(tl.int64), (n < width) & (r < stop - start)
+            target = packed_ptr + (column * total + wide if IS_A else wide * capacity + column)
+            tl.store(target, first, mask)
+            if TERMS == 2:
+                tl.store(target + tl.cast(total, tl.int64) * capacity, values - first.to(tl.float32), mask)
+        if broken_ptr is not None:
+            flags = tl.max(broken.to(tl.int32), 1, keep_dims=True)
+            tl.store(broken_ptr + tl.cast(place, tl.int64) * total + wide, flags, n < width)
+
+
+@triton.jit(do_not_specialize=["tokens", "row_length", "stack", "slot_count", "lanes"])
+def lora_fused_restore_nans(
+    out_ptrs: tl.tuple, broken_ptr: tl.tensor, slots_ptr: tl.tensor, places_ptr: tl.tensor, widths: tl.tuple,
+    offsets: tl.tuple, total: tl.tensor, tokens: tl.tensor, row_length: tl.tensor, stack: tl.tensor,
+    slot_count: tl.tensor, lanes: tl.tensor, BLOCK_N: tl.constexpr, OVERLAP: tl.constexpr,
+) -> None:  # fmt: skip
+    """A NaN for each output that should have met a value which packing left out. Mostly there is none."""
+    take_turn(OVERLAP)
+    sibling, tile = sibling_of(tl.program_id(0) // lanes, widths, len(widths), BLOCK_N)
+    width, n = pick(widths, sibling), tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    for place in range(tl.program_id(0) % lanes, tl.load(places_ptr + slot_count * FIELDS + USED), lanes):
+        broken = tl.load(
+            broken_ptr + tl.cast(place, tl.int64) * total + pick(offsets, sibling) + n, n < width, 0
+        )
+        if tl.max(broken) != 0:
+            slot = tl.load(places_ptr + place * FIELDS + USED)
+            for index in range(tokens // row_length * stack):
+                if tl.load(slots_ptr + index) == slot:
+                    for within in range(row_length):
+                        token = tl.cast(index // stack * row_length + within, tl.int64)
+                        tl.store(pick(out_ptrs, sibling) + token * width + n, float("nan"), broken != 0)
