@@ -1,10 +1,15 @@
-"""vLLM's, FlashInfer's and FlagGems' Triton kernels, installed or as files of their wheels (`make peers`)."""
+"""Other libraries' kernels, installed or as files of their wheels (`make peers`)."""
 
+import contextlib
+import dataclasses
+import functools
 import importlib
 import importlib.util
+import logging
 import os
 import sys
 import types
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +75,19 @@ def _stand_in(names: dict[str, dict[str, Any]]) -> None:
         vars(module).update(contents)
 
 
+@contextlib.contextmanager
+def _standing_in(names: dict[str, dict[str, Any]]) -> Iterator[None]:
+    """For a peer's imports alone, since others may need the real modules."""
+    real = {name: sys.modules.pop(name) for name in names if name in sys.modules}
+    _stand_in(names)
+    try:
+        yield
+    finally:
+        for name in names:
+            del sys.modules[name]
+        sys.modules.update(real)
+
+
 def is_available(package: str) -> bool:
     return FOLDER.joinpath(package).is_dir() or importlib.util.find_spec(package) is not None
 
@@ -108,3 +126,73 @@ def load_flag_gems() -> types.ModuleType:
             }
         )
     return importlib.import_module("flag_gems.ops.embedding")
+
+
+class _KeywordRecord:
+    def __init_subclass__(cls, frozen: bool = False, kw_only: bool = False) -> None:
+        dataclasses.dataclass(frozen=frozen, kw_only=kw_only)(cls)
+
+
+def _sglang_plans(plan: Any, architecture: str) -> types.SimpleNamespace:
+    """Its table of plans, read without pydantic."""
+    enums = {"a_family": plan.AFamily, "b_family": plan.BFamily, "overlap": plan.Overlap}
+    rows = []
+    for given in plan._read_table(f"{architecture}.plans.json")["rows"]:
+        row = types.SimpleNamespace(**dict.fromkeys(plan._PlanRowModel.__annotations__) | given)
+        spec = {key: enums[key](value) if key in enums else value for key, value in (row.spec or {}).items()}
+        row.phase, row.spec = row.phase and plan.Phase(row.phase), types.SimpleNamespace(model_dump=spec.copy)
+        rows.append(row)
+    return types.SimpleNamespace(rows=rows)
+
+
+def _import_sglang_from_its_files() -> None:
+    _stand_in(
+        {
+            "sglang.kernels.jit.utils": {
+                "is_arch_support_pdl": lambda: _Platform().has_device_capability(90)
+            },
+            "sglang.kernels.ops.lora.moe.virtual_experts": {"_align_block_size_jit": None},
+            "sglang.srt.environ": {"envs": types.SimpleNamespace(SGLANG_LORA_DENSE_CONFIG_DIR=_Silent())},
+            "sglang.srt.hf_transformers": {"AutoConfig": object},
+            "sglang.srt.lora.lora_config": {
+                "PRESERVED_LORA_TARGET_NAMES": set(),
+                "get_normalized_target_modules": None,
+            },
+            "sglang.srt.model_executor.forward_batch_info": {"ForwardBatch": object},
+        }
+    )
+    unchecked = {"BaseModel": object, "ConfigDict": dict, "Field": dict, "model_validator": lambda mode: id}
+    with _standing_in({"pydantic": unchecked, "msgspec": {"Struct": _KeywordRecord}}):
+        plan: Any = importlib.import_module("sglang.srt.lora.dense.plan")
+        plan.load_plans = functools.cache(functools.partial(_sglang_plans, plan))
+        importlib.import_module("sglang.srt.lora.dense.runner")
+    # Its Triton code then builds the routes that its CUDA code would. That is outside the step.
+    routing: Any = sys.modules["sglang.kernels.ops.lora.common.routing"]
+    routing._LARGE_ROUTE_MIN_PAIRS = routing._SMALL_ROUTE_MAX_PAIRS + 1
+
+
+def load_sglang() -> types.SimpleNamespace:
+    if FOLDER.joinpath("sglang").is_dir():
+        _import_sglang_from_its_files()
+    dense = importlib.import_module("sglang.srt.lora.dense.runner")
+    return types.SimpleNamespace(
+        runner=dense.DenseLoraRunner,
+        workspace=dense.LoraWorkspace,
+        phase=dense.Phase,
+        kind=dense.DenseLoraKind,
+        overlap=dense.Overlap,
+    )
+
+
+def load_axolotl() -> types.ModuleType:
+    """It needs bitsandbytes only for quantised weights."""
+    if not FOLDER.joinpath("axolotl").is_dir():
+        return importlib.import_module("axolotl.kernels.lora")
+    _stand_in(
+        {
+            "axolotl.kernels.quantize": {"dequantize": lambda weight, quant_state=None: weight},
+            "axolotl.utils.logging": {"get_logger": logging.getLogger},
+        }
+    )
+    with _standing_in({"bitsandbytes": {}, "bitsandbytes.functional": {"QuantState": object}}):
+        return importlib.import_module("axolotl.kernels.lora")

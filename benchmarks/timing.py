@@ -23,11 +23,12 @@ def wall_ms(step: Step, steps: int, device: str, warm: bool = True) -> float:
     return (time.perf_counter() - start) * 1e3 / steps
 
 
-def device_ms(step: Step, steps: int, queueing_ms: float = 0.1) -> float:
+def device_ms(step: Step, steps: int, queueing_ms: float = 0.1, warm: bool = True) -> float:
     """The GPU's time alone: it spins first, for as long as the host needs to queue every step."""
     start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda._sleep(int(queueing_ms * (steps + 1) * 3e6))  # in cycles, at up to 3 GHz
-    step()
+    if warm:
+        step()
     start.record()
     for _ in range(steps):
         step()
@@ -47,10 +48,15 @@ def host_ms(step: Step, steps: int) -> float:
     return (stop - start) * 1e3 / steps
 
 
+def leave_the_default_stream() -> None:
+    """No graph can be captured on it, and some steps must be captured on the stream that warmed them up."""
+    torch.cuda.set_stream(torch.cuda.Stream())
+
+
 def captured(step: Step, pool: Any = None) -> Step:
     """A step that has run before, as a CUDA graph's replay."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+    with torch.cuda.graph(graph, pool, None if stream == torch.cuda.default_stream() else stream):
         step()
     return graph.replay
 
