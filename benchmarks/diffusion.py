@@ -11,7 +11,7 @@ from torch import Tensor
 import lora_fused
 from lora_fused._cli.timing import relative_error
 
-from .results import BASE, INDUCTOR, OURS
+from .results import BASE, INDUCTOR, OURS, Inductors
 from .timing import wall_ms
 from .workers import Job, Variant
 
@@ -36,7 +36,7 @@ class Denoising(NamedTuple):
         return f"Flux, {how}, {self.stacked} of rank {self.rank}{', new strengths' * self.reweighed}{room}"
 
 
-def _inputs(config: Any, device: str) -> dict[str, Tensor]:
+def random_inputs(config: Any, device: str) -> dict[str, Tensor]:
     shapes = {
         "hidden_states": (1, IMAGE_TOKENS, config.in_channels),
         "encoder_hidden_states": (1, TEXT_TOKENS, config.joint_attention_dim),
@@ -48,14 +48,22 @@ def _inputs(config: Any, device: str) -> dict[str, Tensor]:
     return {key: torch.randn(shape, device=device, dtype=torch.bfloat16) for key, shape in shapes.items()}
 
 
-def _prepare(denoising: Denoising, name: str) -> list[Variant]:
+def random_flux(device: str) -> Any:
     from diffusers import FluxTransformer2DModel
 
     torch.manual_seed(0)
+    torch.set_default_dtype(torch.bfloat16)  # float32 copies, in all processes at once, would fill the card
+    try:
+        with torch.device(device):
+            return FluxTransformer2DModel(**FLUX).bfloat16().eval()
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def _prepare(denoising: Denoising, name: str) -> list[Variant]:
     rank, device = denoising.rank, denoising.device
-    with torch.device(device):
-        model: Any = FluxTransformer2DModel(**FLUX).bfloat16().eval()
-    inputs = _inputs(model.config, device)
+    model = random_flux(device)
+    inputs = random_inputs(model.config, device)
     bare = model(**inputs).sample
     adapters = [f"style{i}" for i in range(0 if name == BASE else denoising.stacked)]
     for adapter in adapters:  # diffusers keeps them in the model's dtype
@@ -85,6 +93,12 @@ def _prepare(denoising: Denoising, name: str) -> list[Variant]:
     return [Variant(str(denoising), name, lambda: {"ms": wall_ms(step, 5, device)}, facts)]
 
 
+def _prepare_base(*workloads: Denoising) -> list[Variant]:
+    """It is the same for all, so one process serves them."""
+    (base,) = _prepare(workloads[0], BASE)
+    return [Variant(str(each), BASE, base.sample, base.facts.copy()) for each in workloads]
+
+
 STOCK = [Denoising(32), Denoising(128), Denoising(32, 3)]
 PREPARED = [
     Denoising(32, 3, prepared=True),
@@ -93,9 +107,9 @@ PREPARED = [
 ]
 
 
-def jobs(workloads: list[Denoising]) -> list[Job]:
-    return [
+def jobs(workloads: list[Denoising], inductors: Inductors) -> list[Job]:
+    return [functools.partial(_prepare_base, *workloads)] + [
         functools.partial(_prepare, each, name)
         for each in workloads
-        for name in (BASE, OURS, *[INDUCTOR] * (not each.prepared))
+        for name in (OURS, *[INDUCTOR] * (inductors.plain and not each.prepared))
     ]

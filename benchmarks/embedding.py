@@ -11,7 +11,7 @@ from lora_fused import ops
 from lora_fused_kernels.embedding.heads import routed_linear
 
 from . import peers
-from .results import EAGER, OURS
+from .results import EAGER, OURS, Inductors
 from .streaming import OP, spelled, turns_for, variants
 from .workers import Job, Variant
 
@@ -32,9 +32,9 @@ def _flag_gems_lookup(tokens: Tensor, table: Tensor) -> Tensor:
     return peers.load_flag_gems().embedding(table, tokens)
 
 
-def _with_peer(function: Callable[..., Tensor], tuned: bool) -> dict[str, Callable[..., Tensor]]:
+def _with_peer(function: Callable[..., Tensor], inductors: Inductors) -> dict[str, Callable[..., Tensor]]:
     peer = {FLAG_GEMS: functools.partial(function, embedding=_flag_gems_lookup)}
-    return spelled(function, tuned) | (peer if peers.is_available("flag_gems") else {})
+    return spelled(function, inductors) | (peer if peers.is_available("flag_gems") else {})
 
 
 def table_for_each_adapter(
@@ -50,27 +50,29 @@ def replaced_rows(
     return embedding(tokens, base.index_copy(0, index, rows))
 
 
-def _tables(count: int, tuned: bool) -> list[Variant]:
+def _tables(count: int, inductors: Inductors) -> list[Variant]:
     base, tables, moved = _table(VOCAB), _table(ADAPTERS, VOCAB), 2 * count * ROW_BYTES
     inputs = [
         (_ints(0, VOCAB, count), tables, base, _ints(-1, ADAPTERS, count)) for _ in range(turns_for(moved))
     ]
-    steps = _with_peer(table_for_each_adapter, tuned) | {OP: ops.bgmv_embed}
+    steps = _with_peer(table_for_each_adapter, inductors) | {OP: ops.bgmv_embed}
     workload = f"a table for each of {ADAPTERS} adapters, tokens {count}"
     return variants(workload, moved, inputs, steps, [table_for_each_adapter(*inputs[0])])
 
 
-def _replaced(count: int, tuned: bool) -> list[Variant]:
+def _replaced(count: int, inductors: Inductors) -> list[Variant]:
     base, rows, moved = _table(VOCAB), _table(REPLACED), 2 * count * ROW_BYTES
     index = torch.randperm(VOCAB, device="cuda")[:REPLACED]
     inputs = [(_ints(0, VOCAB, count), base, index, rows) for _ in range(turns_for(moved))]
     for tokens, *_ in inputs:
         tokens[:4] = index[:4]
     workload = f"{REPLACED} replaced rows, tokens {count}"
-    return variants(workload, moved, inputs, _with_peer(replaced_rows, tuned), [replaced_rows(*inputs[0])])
+    return variants(
+        workload, moved, inputs, _with_peer(replaced_rows, inductors), [replaced_rows(*inputs[0])]
+    )
 
 
-def _backward(count: int, is_zipf: bool, tuned: bool) -> list[Variant]:
+def _backward(count: int, is_zipf: bool, inductors: Inductors) -> list[Variant]:
     """Each compiler's own backward of a plain `F.embedding`."""
     table, frequencies = _table(VOCAB).requires_grad_(), 1 / torch.arange(1, VOCAB + 1, device="cuda")
     token_of_rank, moved = torch.randperm(VOCAB, device="cuda"), (count + VOCAB) * ROW_BYTES
@@ -86,7 +88,7 @@ def _backward(count: int, is_zipf: bool, tuned: bool) -> list[Variant]:
     def eager(grad: Tensor, tokens: Tensor) -> Tensor:
         return torch.ops.aten.embedding_dense_backward(grad, tokens, VOCAB, -1, False)
 
-    compiled = spelled(lambda tokens, table: F.embedding(tokens, table), tuned)
+    compiled = spelled(lambda tokens, table: F.embedding(tokens, table), inductors)
     steps = {name: eager if name == EAGER else backward_of(forward) for name, forward in compiled.items()}
     steps[OP] = lambda grad, tokens: ops.embedding_backward(grad, tokens, VOCAB)
     if peers.is_available("flag_gems"):
@@ -95,7 +97,7 @@ def _backward(count: int, is_zipf: bool, tuned: bool) -> list[Variant]:
     return variants(workload, moved, inputs, steps, [eager(inputs[0][0].float(), inputs[0][1])])
 
 
-def _saved_heads(rows: int, length: int, tuned: bool) -> list[Variant]:
+def _saved_heads(rows: int, length: int, inductors: Inductors) -> list[Variant]:
     """Two of eight heads are in use. Eager is told which rows have which, as PEFT is."""
     heads, slots = list(_table(ADAPTERS, VOCAB // 4)), torch.arange(rows, device="cuda") * 2 // rows
     moved = 2 * heads[0].nbytes + rows * length * (ROW_BYTES + 2 * len(heads[0]))
@@ -114,14 +116,14 @@ def _saved_heads(rows: int, length: int, tuned: bool) -> list[Variant]:
     )
 
 
-def jobs(tuned: bool) -> list[Job]:
+def jobs(inductors: Inductors) -> list[Job]:
     return [
-        functools.partial(_tables, 8192, tuned),
-        *(functools.partial(_replaced, count, tuned) for count in (8192, 32)),
-        *(functools.partial(_saved_heads, *shape, tuned) for shape in ((32, 1), (4, 1024))),
+        functools.partial(_tables, 8192, inductors),
+        *(functools.partial(_replaced, count, inductors) for count in (8192, 32)),
+        *(functools.partial(_saved_heads, *shape, inductors) for shape in ((32, 1), (4, 1024))),
     ]
 
 
-def backward_jobs(tuned: bool) -> list[Job]:
+def backward_jobs(inductors: Inductors) -> list[Job]:
     """Apart from the others, since together they need over 80 GB."""
-    return [functools.partial(_backward, 8192, is_zipf, tuned) for is_zipf in (True, False)]
+    return [functools.partial(_backward, 8192, is_zipf, inductors) for is_zipf in (True, False)]

@@ -9,6 +9,7 @@ from torch import Tensor
 from lora_fused import ops
 
 from . import peers
+from .results import Inductors
 from .streaming import OP, Function, spelled, turns_for, variants
 from .workers import Job, Variant
 
@@ -79,25 +80,25 @@ def _vllm(inputs: list[tuple[Tensor, ...]]) -> dict[str, Function]:
     return {"vLLM": step}
 
 
-def _separate(count: int, tokens: int, tuned: bool) -> list[Variant]:
+def _separate(count: int, tokens: int, inductors: Inductors) -> list[Variant]:
     moved = (count + 1) * tokens * STATE_BYTES
     inputs = [sum((random_states(tokens) for _ in range(count)), ()) for _ in range(turns_for(moved))]
-    steps = spelled(chained, tuned)
+    steps = spelled(chained, inductors)
     if count == 2:
         steps |= {OP: ops.merge_state} | _vllm(inputs) | _flashinfer("merge_state")
     workload = f"{count} {'states' if count == 2 else 'chained states'}, tokens {tokens}"
     return variants(workload, moved, inputs, steps, chained(*(each.double() for each in inputs[0])))
 
 
-def _stacked(count: int, tokens: int, tuned: bool) -> list[Variant]:
+def _stacked(count: int, tokens: int, inductors: Inductors) -> list[Variant]:
     moved = (count + 1) * tokens * STATE_BYTES
     inputs = [random_states(tokens, count) for _ in range(turns_for(moved))]
-    steps = spelled(stacked, tuned) | {OP: ops.merge_states} | _flashinfer("merge_states")
+    steps = spelled(stacked, inductors) | {OP: ops.merge_states} | _flashinfer("merge_states")
     want = stacked(*(each.double() for each in inputs[0]))
     return variants(f"{count} states, tokens {tokens}", moved, inputs, steps, want)
 
 
-def _ragged(tokens: int, tuned: bool) -> list[Variant]:
+def _ragged(tokens: int, inductors: Inductors) -> list[Variant]:
     torch.manual_seed(0)
     counts = torch.randint(1, 16, (tokens,), device="cuda")
     in_order, indptr = torch.repeat_interleave(counts), torch.cat([counts[:1] * 0, counts.cumsum(0)]).int()
@@ -113,12 +114,14 @@ def _ragged(tokens: int, tuned: bool) -> list[Variant]:
     )
     owners = in_order[torch.randperm(len(in_order), device="cuda")]
     inputs = [(*each, owners, tokens) for each in states]
-    return found + variants(f"{name}, scattered", moved, inputs, spelled(scattered, tuned), reference(owners))
+    return found + variants(
+        f"{name}, scattered", moved, inputs, spelled(scattered, inductors), reference(owners)
+    )
 
 
-def jobs(tuned: bool) -> list[Job]:
+def jobs(inductors: Inductors) -> list[Job]:
     return [
-        *(functools.partial(_separate, *shape, tuned) for shape in ((2, 8192), (2, 64), (4, 2048))),
-        *(functools.partial(_stacked, *shape, tuned) for shape in ((8, 2048), (16, 64))),
-        functools.partial(_ragged, 2048, tuned),
+        *(functools.partial(_separate, *shape, inductors) for shape in ((2, 8192), (2, 64), (4, 2048))),
+        *(functools.partial(_stacked, *shape, inductors) for shape in ((8, 2048), (16, 64))),
+        functools.partial(_ragged, 2048, inductors),
     ]

@@ -13,7 +13,7 @@ import lora_fused
 from lora_fused._cli.stand_ins import sharing_weights
 from lora_fused._cli.timing import relative_error
 
-from .results import BASE, EAGER, INDUCTOR, NO_TOKENS, OURS, TUNED_INDUCTOR
+from .results import BASE, EAGER, INDUCTOR, NO_TOKENS, OURS, TUNED_INDUCTOR, Inductors
 from .timing import Step, device_ms, host_ms, wall_ms
 from .workers import Job, Variant
 from .workloads import Workload, random_models, with_adapters
@@ -55,11 +55,22 @@ def _eager_logits(
     return torch.stack([alone[name][row] for row, name in enumerate(routing["adapter_names"])])
 
 
+def _logits_unpacked(model: Any, sequences: Sequence[torch.Tensor], routing: dict[str, Any]) -> torch.Tensor:
+    """Those of each sequence's last token, from a call of its own."""
+    mixes = [{key: [names[i]] for key, names in routing.items()} for i in range(len(sequences))]
+    calls = zip(sequences, mixes, strict=True)
+    return torch.cat(
+        [_eager_logits(model, {"input_ids": ids, "use_cache": False}, mix, False) for ids, mix in calls]
+    )
+
+
 def _variants(workload: Workload, name: str, model: Any, is_cold: bool) -> list[Variant]:
     rows, length, device = workload.rows, workload.row_length, workload.device
     inputs: dict[str, Any] = {"input_ids": torch.randint(1000, (rows, length), device=device)}
     cache = StaticCache(model.config, max_cache_len=CACHE_LENGTH)
     inputs |= {"past_key_values": cache, "use_cache": True} if length == 1 else {"use_cache": False}
+    inputs |= workload.packing()
+    ends = [end - 1 for end in itertools.accumulate(workload.lengths())]
     routings: list[dict[str, Any]] = [{}]
     if name != BASE and workload.adapters > 1:
         routings = [{"adapter_names": workload.mix(workload.prepared)} for _ in range(64)]
@@ -67,12 +78,16 @@ def _variants(workload: Workload, name: str, model: Any, is_cold: bool) -> list[
     with model.base_model.register_forward_pre_hook(
         lambda _, args, kwargs: inner_inputs.update(kwargs), with_kwargs=True
     ):
-        want = _eager_logits(model, inputs, routings[-1], one_by_one=workload.dora or workload.experts)
+        if workload.packed:
+            want = _logits_unpacked(model, inputs["input_ids"].split(workload.lengths(), 1), routings[-1])
+        else:
+            want = _eager_logits(model, inputs, routings[-1], one_by_one=workload.dora or workload.experts)
+    torch.cuda.empty_cache()  # the other processes need the room while this one compiles
     fast, turns = _compiled(workload, name, model), itertools.cycle(routings)
 
     def first_step(routing: dict[str, Any] = routings[0]) -> torch.Tensor:
         cache.reset()
-        return fast(**inputs, **routing).logits[:, -1].clone()
+        return fast(**inputs, **routing).logits.flatten(0, 1)[ends]
 
     facts = {"cold_compile_s": _seconds(first_step)}
     if not is_cold or name == EAGER:
@@ -122,7 +137,7 @@ def _processes(workload: Workload, tuned: bool) -> list[tuple[str, ...]]:
     if not workload.prepared:
         apart = not workload.tuned or workload.adapters > 1
         return [(OURS, BASE), (INDUCTOR,)] if apart else [(OURS, BASE, INDUCTOR)]
-    if workload.whole or workload.experts:
+    if workload.whole or workload.experts or workload.packed:
         return [(OURS,), (BASE,)]
     if workload.device == "cpu":
         return [(OURS, BASE, EAGER)]
@@ -130,16 +145,17 @@ def _processes(workload: Workload, tuned: bool) -> list[tuple[str, ...]]:
     return [(OURS, BASE, *[TUNED_INDUCTOR] * (tuned and is_usual))]
 
 
-def jobs(workloads: Sequence[Workload], tuned: bool) -> list[Job]:
+def jobs(workloads: Sequence[Workload], inductors: Inductors) -> list[Job]:
     again = [
         each._replace(tuned=True)
         for each in workloads
-        if tuned and not (each.prepared or each.trainable_tokens)
+        if inductors.tuned and not (each.prepared or each.trainable_tokens)
     ]
     return [
-        functools.partial(_prepare, workload, names)
+        functools.partial(_prepare, workload, kept)
         for workload in [*workloads, *again]
-        for names in _processes(workload, tuned)
+        for names in _processes(workload, inductors.tuned)
+        if (kept := tuple(name for name in names if inductors.plain or name != INDUCTOR))
     ]
 
 
@@ -147,6 +163,7 @@ DECODE = [Workload(1, 1, 1), Workload(32, 1, 1)]
 MIX = [Workload(32, 1, 8)]
 PREFILL = [Workload(8, 1024, 1)]
 PREFILL_RANKS = [Workload(8, 1024, 1, rank=128), Workload(8, 1024, 8, prepared=True, rank=64)]
+PACKED = [Workload(1, 8192, 8, prepared=True, packed=True)]
 EXPERTS = [Workload(*shape, prepared=True, experts=True) for shape in ((32, 1, 1), (32, 1, 4), (4, 1024, 1))]
 CPU = [Workload(16, 1, 1, "cpu"), Workload(16, 1, 8, "cpu")]
 PREPARED = [

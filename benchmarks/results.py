@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.table import Table
 
@@ -12,6 +13,20 @@ COPY = "copy"
 NO_TOKENS = "lora_fused, without the tokens"
 FLOORS = (BASE, COPY, NO_TOKENS)  # a workload has one
 EAGER, INDUCTOR, TUNED_INDUCTOR = "eager", "Inductor", "Inductor, tuned"
+COMPILE_TIMES = ("cold_compile_s", "warm_compile_s")
+
+
+class Inductors(NamedTuple):
+    """Which of Inductor's variants are timed. The base is compiled by Inductor either way."""
+
+    plain: bool = True
+    tuned: bool = True
+
+    def __str__(self) -> str:
+        return "with tuned Inductor" if self.tuned else "with Inductor" if self.plain else "without Inductor"
+
+    def untuned(self) -> "Inductors":
+        return self._replace(tuned=False)
 
 
 @dataclass
@@ -37,6 +52,7 @@ def table(measurements: list[Measurement]) -> Table:
         "x floor",
         "x ours",
         "GPU ms",
+        "GPU x ours",
         "host ms",
         "error",
         "cold compile, s",
@@ -44,18 +60,21 @@ def table(measurements: list[Measurement]) -> Table:
         "peak GiB",
     )
     for workload, variants in by_workload(measurements).items():
-        floor = next((name for name in variants if name in FLOORS), None)
+        floor = next((name for name in variants if name in FLOORS), EAGER)
         for row, (name, figures) in enumerate(sorted(variants.items(), key=lambda item: item[0] != floor)):
             ratios = [
-                f"{figures['ms'] / variants[v]['ms']:.2f}" if v in variants else "" for v in (floor, OURS)
+                f"{figures['ms'] / variants[v]['ms']:.3f}" if v in variants else "" for v in (floor, OURS)
             ]
+            if "device_ms" in figures and "device_ms" in variants.get(OURS, {}):
+                figures = figures | {"over_ours": figures["device_ms"] / variants[OURS]["device_ms"]}
             formats = {
-                "device_ms": ".3f",
+                "device_ms": ".4g",
+                "over_ours": ".3f",
                 "host_ms": ".2f",
                 "error": ".1e",
                 "cold_compile_s": ".0f",
                 "warm_compile_s": ".0f",
-                "peak_gib": ".2f",
+                "peak_gib": ".3f",
             }
             extras = [format(figures[key], form) if key in figures else "" for key, form in formats.items()]
             out.add_row("" if row else workload, name, f"{figures['ms']:.4g}", *ratios, *extras)
@@ -63,11 +82,33 @@ def table(measurements: list[Measurement]) -> Table:
     return out
 
 
+def over_inductor(measurements: list[Measurement]) -> list[Table | str]:
+    """Our time over Inductor's by shape and token count, and the worst row of each clock."""
+    clocks = {"device_ms": "with CUDA graphs", "ms": "without CUDA graphs"}
+    ratios = {
+        workload: {key: own[OURS][key] / own[INDUCTOR][key] for key in clocks if key in own[OURS]}
+        for workload, own in by_workload(measurements).items()
+        if OURS in own and INDUCTOR in own
+    }
+    if not ratios:
+        return []
+    cells: dict[str, dict[int, str]] = {}
+    for workload, own in ratios.items():
+        shape, _, tokens = workload.rpartition(", tokens ")
+        cells.setdefault(shape, {})[int(tokens)] = " / ".join(f"{ratio:.2f}" for ratio in own.values())
+    counts, keys = sorted({count for row in cells.values() for count in row}), next(iter(ratios.values()))
+    title = f"Our time over Inductor's: {' / '.join(clocks[key] for key in keys)}"
+    grid = Table("tokens", *map(str, counts), title=title, box=None)
+    for shape, row in cells.items():
+        grid.add_row(shape, *(row.get(count, "") for count in counts))
+    worst = {key: max((own[key], workload) for workload, own in ratios.items()) for key in keys}
+    return [grid, *(f"Worst {clocks[key]}: {ratio:.3f}, {where}" for key, (ratio, where) in worst.items())]
+
+
 def save(folder: Path, machine: dict[str, str], measurements: list[Measurement], notes: list[str]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     record = {"machine": machine, "notes": notes, "measurements": [asdict(each) for each in measurements]}
     (folder / "results.json").write_text(json.dumps(record, indent=1) + "\n")
-    chart(folder / "results.png", machine, measurements)
 
 
 def chart(path: Path, machine: dict[str, str], measurements: list[Measurement]) -> None:

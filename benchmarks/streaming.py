@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lora_fused._cli.timing import relative_error
 
-from .results import COPY, EAGER, INDUCTOR, OURS, TUNED_INDUCTOR
+from .results import COPY, EAGER, INDUCTOR, OURS, TUNED_INDUCTOR, Inductors
 from .timing import captured, replay_ms
 from .workers import Variant
 
@@ -22,15 +22,18 @@ def turns_for(moved: int) -> int:
     return min(32, max(2, 400_000_000 // moved))
 
 
-def spelled(function: Function, tuned: bool) -> dict[str, Function]:
+def spelled(function: Function, inductors: Inductors) -> dict[str, Function]:
     """One plain function, as each compiler runs it."""
     compiled = functools.partial(torch.compile, function, dynamic=False)
     steps = {
         OURS: compiled(backend="lora_fused", options={"strict": True}),
         EAGER: function,
-        INDUCTOR: compiled(),
     }
-    return steps | ({TUNED_INDUCTOR: compiled(options={"coordinate_descent_tuning": True})} if tuned else {})
+    if inductors.plain:
+        steps[INDUCTOR] = compiled()
+    if inductors.tuned:
+        steps[TUNED_INDUCTOR] = compiled(options={"coordinate_descent_tuning": True})
+    return steps
 
 
 def _replayed(

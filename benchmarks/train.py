@@ -1,6 +1,7 @@
 """A training step, forward and backward, beside the frozen base model."""
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 import lora_fused
 from lora_fused._cli.timing import relative_error
 
-from .results import BASE, INDUCTOR, OURS
+from .results import BASE, INDUCTOR, OURS, Inductors
 from .timing import wall_ms
 from .workers import Job, Variant
 from .workloads import Workload, random_models
@@ -22,12 +23,14 @@ class Training(NamedTuple):
     dropout: float = 0.0
     rank: int = 16
     experts: bool = False
+    packed: bool = False
     device: str = "cuda"
 
     def __str__(self) -> str:
         dropout = f", dropout {self.dropout}" * bool(self.dropout)
         rank, model = f", rank {self.rank}" * (self.rank != 16), "experts, " * self.experts
-        return f"{model}train, {self.rows} x {self.row_length}, adapters {self.adapters}{dropout}{rank}"
+        batch = f"{self.rows} x {self.row_length}" + " packed" * self.packed
+        return f"{model}train, {batch}, adapters {self.adapters}{dropout}{rank}"
 
     @property
     def is_prepared(self) -> bool:
@@ -43,12 +46,25 @@ def _prepare(training: Training, name: str) -> list[Variant]:
     base.requires_grad_(False)
     trained = [p.requires_grad_() for key, p in adapted.named_parameters() if "lora_" in key]
 
+    lengths, packing, labels = workload.lengths(), workload.packing(), tokens
+    if packing:  # nothing predicts a sequence's first token
+        labels = tokens.masked_fill(packing["position_ids"] == 0, -100)
+
     @torch.enable_grad()
-    def step(model: Any, rows: slice = slice(None), **routing: Any) -> Tensor:
+    def step(model: Any, **routing: Any) -> None:
         with torch.autocast(training.device, torch.bfloat16):
-            loss = model(inputs_embeds=embeddings[rows], labels=tokens[rows], use_cache=False, **routing).loss
+            loss = model(inputs_embeds=embeddings, labels=labels, use_cache=False, **packing, **routing).loss
         loss.backward()
-        return loss
+
+    @torch.enable_grad()
+    def step_on_one(start: int, end: int) -> None:
+        """A sequence's share of the batch's loss."""
+        own = {"inputs_embeds": embeddings, "labels": tokens}
+        with torch.autocast(training.device, torch.bfloat16):
+            loss = adapted(
+                **{k: v.flatten(0, 1)[None, start:end] for k, v in own.items()}, use_cache=False
+            ).loss
+        (loss * (end - start - 1) / (sum(lengths) - len(lengths))).backward()
 
     def gradients() -> Tensor:
         found = torch.cat([p.grad.flatten() for p in trained if p.grad is not None])
@@ -59,17 +75,19 @@ def _prepare(training: Training, name: str) -> list[Variant]:
     model, facts = (base if name == BASE else adapted).train(), {}
 
     def eager_gradients() -> Tensor:
-        for row, adapter in enumerate(names):  # one at a time, since PEFT trains on no mix
+        spans = itertools.pairwise([0, *itertools.accumulate(lengths)])
+        for adapter, span in zip(names, spans, strict=True):  # one at a time, since PEFT trains on no mix
             adapted.set_adapter(adapter)
-            step(adapted, slice(row, row + 1))
+            step_on_one(*span)
         for parameter in trained:
             parameter.requires_grad_()
-        return gradients() / len(names)
+        return gradients()
 
     if name != BASE:
         want = eager_gradients()
         # With dropout, two of eager's own steps differ too. The tests check the masks exactly.
-        tolerance = 0.1 + 1.2 * relative_error(eager_gradients(), want)
+        tolerance = 0.1 + (1.2 * relative_error(eager_gradients(), want) if training.dropout else 0)
+        torch.cuda.empty_cache()  # the other processes need the room while this one compiles
     fast = (
         lora_fused.compile(model)
         if training.is_prepared and name != BASE
@@ -97,14 +115,22 @@ def _prepare(training: Training, name: str) -> list[Variant]:
     return [Variant(str(training), name, sample, facts)]
 
 
+def _prepare_base(*trainings: Training) -> list[Variant]:
+    """One process serves all that differ only in their adapters."""
+    (base,) = _prepare(trainings[0], BASE)
+    return [Variant(str(each), BASE, base.sample) for each in trainings]
+
+
 USUAL = [Training(2, 2048, 1), Training(2, 2048, 1, 0.05), Training(4, 1024, 4)]
 RANKS = [Training(2, 2048, 1, rank=rank) for rank in (64, 128)]
 EXPERTS = [Training(2, 2048, 1, experts=True)]
+PACKED = [Training(1, 4096, 4, packed=True)]
 
 
-def jobs(trainings: list[Training]) -> list[Job]:
-    return [
+def jobs(trainings: list[Training], inductors: Inductors) -> list[Job]:
+    alike = itertools.groupby(trainings, lambda each: each._replace(adapters=0, dropout=0.0, rank=0))
+    return [functools.partial(_prepare_base, *group) for _, group in alike] + [
         functools.partial(_prepare, each, name)
         for each in trainings
-        for name in (BASE, OURS, *[INDUCTOR] * (not each.is_prepared))
+        for name in (OURS, *[INDUCTOR] * (inductors.plain and not each.is_prepared))
     ]

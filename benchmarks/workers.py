@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import multiprocessing
 import os
 import statistics
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -16,11 +15,13 @@ from typing import Any
 import torch
 from rich.progress import Progress
 
-from .results import OURS, Measurement
-from .timing import kernel_times
+from . import processes
+from .results import COMPILE_TIMES, OURS, Measurement
+from .timing import Step, kernel_times
 
 ROUNDS = 7
 _TIME, _PROFILE = "time", "profile"
+_left_out: list[str] = []  # in a worker
 
 
 @dataclass
@@ -30,100 +31,133 @@ class Variant:
     sample: Callable[[], dict[str, float]]
     facts: dict[str, float] = field(default_factory=dict)
     turns: int = 1  # samples in a round; many short ones even out a busy host
+    profiled: Step | None = None  # by default, a sample
+
+
+@dataclass(frozen=True)
+class Settings:
+    start_method: str
+    patience: float  # seconds for a job to be ready
+    profile: bool = False
+    share_caches: bool = False
 
 
 Job = functools.partial[list[Variant]]
 
 
-def _medians(samples: Sequence[dict[str, float]]) -> dict[str, float]:
+def medians(samples: Sequence[dict[str, float]]) -> dict[str, float]:
     return {key: statistics.median(sample[key] for sample in samples) for key in samples[0]}
 
 
-def _serve(job: Job, parent: Connection) -> None:
-    # Empty caches, so that a process's first compile is a cold one.
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache, torch.no_grad():
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton")
+@contextlib.contextmanager
+def on_its_own(what: str) -> Iterator[None]:
+    """A part of a job. If it raises, the run fails, but the job's other variants are still timed."""
+    try:
+        yield
+    except Exception:
+        _left_out.append(f"{what} is left out: {traceback.format_exc()}")
+
+
+def _round(variants: Sequence[Variant]) -> list[dict[str, float]]:
+    samples: list[list[dict[str, float]]] = [[] for _ in variants]
+    for turn in range(max((variant.turns for variant in variants), default=0)):
+        for variant, own in zip(variants, samples, strict=True):
+            if turn < variant.turns:
+                own.append(variant.sample())
+    return list(map(medians, samples))
+
+
+def _serve(parent: Connection, job: Job, neighbours: int, empty_cache: str | None) -> None:
+    processes.settle(neighbours)
+    if empty_cache:  # so that a process's first compile is a cold one
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=empty_cache, TRITON_CACHE_DIR=f"{empty_cache}/triton")
+    with torch.no_grad(), contextlib.suppress(BrokenPipeError):
         try:
             variants = job()
             torch.cuda.empty_cache()
-            parent.send([Measurement(v.workload, v.name, v.facts) for v in variants])
-            while request := parent.recv():
-                if request == _PROFILE:
-                    parent.send([kernel_times(v.sample) if v.name == OURS else {} for v in variants])
+            parent.send(([Measurement(v.workload, v.name, v.facts) for v in variants], _left_out))
+            while True:
+                if parent.recv() == _TIME:
+                    parent.send(_round(variants))
                     continue
-                turns = [[variant.sample() for variant in variants] for _ in range(variants[0].turns)]
-                parent.send([_medians(own) for own in zip(*turns, strict=True)])
+                kernels = [kernel_times(v.profiled or v.sample) if v.name == OURS else {} for v in variants]
+                torch.cuda.empty_cache()
+                parent.send(kernels)
         except Exception:
             parent.send(RuntimeError(traceback.format_exc()))
 
 
-def _receive(worker: Connection) -> Any:
+def _ask(worker: Connection, request: str | None = None) -> Any:
     try:
+        if request:
+            worker.send(request)
         return worker.recv()
-    except EOFError:
+    except (EOFError, ConnectionError):
         return RuntimeError("a worker died, perhaps out of memory")
 
 
+@contextlib.contextmanager
+def _started(jobs: Sequence[Job], settings: Settings) -> Iterator[dict[Connection, Any]]:
+    workers: dict[Connection, Any] = {}
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
+        try:
+            for number, job in enumerate(jobs):
+                cache = None if settings.share_caches else f"{caches}/{number}"
+                pipe, process = processes.start(settings.start_method, _serve, job, len(jobs), cache)
+                workers[pipe] = process
+            yield workers
+        finally:
+            for process in workers.values():
+                process.kill()
+            for process in workers.values():
+                process.join()  # the next wave needs its memory
+
+
 def measure(
-    jobs: Sequence[Job], progress: Progress, patience: float, profile: bool = False
-) -> tuple[list[Measurement], list[str]]:
-    """The medians of the jobs that were ready within `patience` seconds, and the errors of the others."""
-    # glibc's moving thresholds cost one process page faults on each step and spare the next, by luck.
-    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**32))
-    context = multiprocessing.get_context("spawn")
-    processes: dict[Connection, Any] = {}
-    names: dict[Connection, str] = {}
-    for job in jobs:
-        ours, theirs = context.Pipe()
-        processes[ours], names[ours] = (
-            context.Process(target=_serve, args=(job, theirs)),
-            ", ".join(map(str, job.args)),
-        )
-        processes[ours].start()
-        theirs.close()
+    jobs: Sequence[Job], progress: Progress, settings: Settings
+) -> tuple[list[list[Measurement]], list[str]]:
+    """Each job's medians, which are none if it failed or was not ready in time, and the errors."""
     errors: list[str] = []
     ready: dict[Connection, list[Measurement]] = {}
-    samples: dict[Connection, list[Any]] = {worker: [] for worker in processes}
+
+    def complain(error: str) -> None:
+        errors.append(error)
+        progress.console.print(error)
 
     def succeeded(worker: Connection, reply: Any) -> bool:
         if isinstance(reply, Exception):
-            errors.append(f"{names[worker]}: {reply}")
-            progress.console.print(errors[-1])
-            processes[worker].kill()
+            complain(f"{names[worker]}: {reply}")
+            workers[worker].kill()
             ready.pop(worker, None)
         return not isinstance(reply, Exception)
 
-    try:
-        waiting, start = list(processes), time.monotonic()
+    with _started(jobs, settings) as workers:
+        names = {worker: ", ".join(map(str, job.args)) for worker, job in zip(workers, jobs, strict=True)}
+        samples: dict[Connection, list[Any]] = {worker: [] for worker in workers}
+        waiting, start = list(workers), time.monotonic()
         for _ in progress.track(jobs, description="compiling"):
-            done: Any = wait(waiting, max(0, start + patience - time.monotonic()))
+            done: Any = wait(waiting, max(0, start + settings.patience - time.monotonic()))
             waiting.remove(worker := (done or waiting)[0])
-            reply = _receive(worker) if done else TimeoutError(f"not ready after {patience:.0f} s")
+            reply = _ask(worker) if done else TimeoutError(f"not ready after {settings.patience:.0f} s")
             if succeeded(worker, reply):
-                ready[worker] = reply
+                ready[worker], left_out = reply
                 progress.console.print(f"ready after {time.monotonic() - start:.0f} s: {names[worker]}")
+                for error in left_out:
+                    complain(error)
+        start = time.monotonic()
         for _ in progress.track(range(ROUNDS), description="timing"):
             for worker in list(ready):
-                worker.send(_TIME)
-                if succeeded(worker, reply := _receive(worker)):
+                if succeeded(worker, reply := _ask(worker, _TIME)):
                     samples[worker].append(reply)
-        for worker in list(ready) if profile else ():
-            worker.send(_PROFILE)
-            if succeeded(worker, reply := _receive(worker)):
+        progress.console.print(f"timed in {time.monotonic() - start:.0f} s")
+        for worker in list(ready) if settings.profile else ():
+            if succeeded(worker, reply := _ask(worker, _PROFILE)):
                 for measurement, kernels in zip(ready[worker], reply, strict=True):
                     measurement.kernels = kernels
-    finally:
-        for worker in ready:
-            with contextlib.suppress(OSError):
-                worker.send(False)
-        deadline = time.monotonic() + 5  # for them to delete their caches
-        for process in processes.values():
-            process.join(max(0, deadline - time.monotonic()))
-            process.kill()
 
-    measurements = []
-    for worker in filter(ready.__contains__, processes):
-        for measurement, own in zip(ready[worker], zip(*samples[worker], strict=True), strict=True):
-            measurement.figures.update(_medians(own))
-            measurements.append(measurement)
-    return measurements, errors
+    for worker, measurements in ready.items():
+        for measurement, own in zip(measurements, zip(*samples[worker], strict=True), strict=True):
+            measurement.figures.update(medians(own))
+            for key in COMPILE_TIMES if settings.share_caches else ():
+                measurement.figures.pop(key, None)
+    return [ready.get(worker, []) for worker in workers], errors

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import random
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ MIXTURE = {  # 4 of Qwen3-30B-A3B's 48 layers
     "num_experts_per_tok": 8, "norm_topk_prob": True,
     "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "vocab_size": 12672,
 }  # fmt: skip
+SHORTEST, LONGEST = 20, 2000  # of the sequences in a packed row
 
 
 class Workload(NamedTuple):
@@ -45,11 +47,13 @@ class Workload(NamedTuple):
     trainable_tokens: int = 0  # of each adapter; the head is then tied
     rank: int = 16
     experts: bool = False
+    packed: bool = False  # one row holds many sequences
 
     def __str__(self) -> str:
         kind = f"decode, rows {self.rows}"
         if self.row_length > 1:
             kind = f"prefill, {self.rows} x {self.row_length}"
+        kind += f" packed from {len(self.lengths())}" * self.packed
         model = "CPU, " * (self.device == "cpu") + "Llama-3-8B, " * self.whole + "experts, " * self.experts
         adapters = f"adapters {self.adapters}" + f" of {self.loaded}" * bool(self.unused_adapters)
         adapters += ", trainable tokens" * bool(self.trainable_tokens)
@@ -73,9 +77,27 @@ class Workload(NamedTuple):
         """What "reduce-overhead" sets for decode, and what "max-autotune" adds that matters."""
         return {"triton.cudagraphs": self.on_graphs, "coordinate_descent_tuning": self.tuned}
 
+    def lengths(self) -> list[int]:
+        """Of the sequences. Packed ones include both extremes, and are mostly short, as real ones are."""
+        if not self.packed:
+            return [self.row_length] * self.rows
+        lengths, draw = [SHORTEST, LONGEST], random.Random(0)
+        while (left := self.row_length - sum(lengths)) > 0:
+            length = round(SHORTEST * (LONGEST / SHORTEST) ** draw.random())
+            lengths.append(length if left - length >= SHORTEST else left)
+        draw.shuffle(lengths)
+        return lengths
+
+    def packing(self) -> dict[str, torch.Tensor]:
+        """The model's arguments that tell where the sequences start."""
+        if not self.packed:
+            return {}
+        return {"position_ids": torch.cat([torch.arange(n) for n in self.lengths()])[None].to(self.device)}
+
     def mix(self, shuffled: bool = False) -> list[str]:
-        """Each adapter in use has as many rows as the others."""
-        rows = torch.randperm(self.rows).tolist() if shuffled else range(self.rows)
+        """Each adapter in use has as many sequences as the others."""
+        count = len(self.lengths())
+        rows = torch.randperm(count).tolist() if shuffled else range(count)
         return [f"task{row % self.adapters * (self.loaded // self.adapters)}" for row in rows]
 
     def tolerance(self) -> float:
