@@ -17,6 +17,7 @@ from .workers import Job, Variant
 
 FLUX = {"num_layers": 2, "num_single_layers": 4}  # at FLUX.1's widths
 IMAGE_TOKENS, TEXT_TOKENS = 4096, 512
+GAIN = 4  # on PEFT's random B, whose effect on this model would hardly stand out from bf16's rounding
 # Attention and feed-forward linears.
 TARGETS = r".*_blocks\.\d+\.(\S*(to_q|to_k|to_v|to_out\.0|add_out|proj|net\.2)|proj_(mlp|out))"
 
@@ -41,11 +42,12 @@ def random_inputs(config: Any, device: str) -> dict[str, Tensor]:
         "hidden_states": (1, IMAGE_TOKENS, config.in_channels),
         "encoder_hidden_states": (1, TEXT_TOKENS, config.joint_attention_dim),
         "pooled_projections": (1, config.pooled_projection_dim),
-        "timestep": (1,),
         "img_ids": (IMAGE_TOKENS, 3),
         "txt_ids": (TEXT_TOKENS, 3),
     }
-    return {key: torch.randn(shape, device=device, dtype=torch.bfloat16) for key, shape in shapes.items()}
+    inputs = {key: torch.randn(shape, device=device, dtype=torch.bfloat16) for key, shape in shapes.items()}
+    # Flux multiplies it by 1000, and compilers skip that rounding. This product needs none.
+    return inputs | {"timestep": torch.full((1,), 0.5, device=device, dtype=torch.bfloat16)}
 
 
 def random_flux(device: str) -> Any:
@@ -69,6 +71,9 @@ def _prepare(denoising: Denoising, name: str) -> list[Variant]:
     for adapter in adapters:  # diffusers keeps them in the model's dtype
         config = LoraConfig(r=rank, lora_alpha=rank, target_modules=TARGETS, init_lora_weights=False)
         model.add_adapter(config, adapter)
+    for key, parameter in model.named_parameters():
+        if "lora_B" in key:
+            parameter.mul_(GAIN)
 
     def reweigh() -> None:
         if adapters:

@@ -12,7 +12,7 @@ import lora_fused
 from lora_fused._cli.stand_ins import sharing_weights
 from lora_fused._cli.timing import relative_error
 
-from .diffusion import TARGETS, random_flux, random_inputs
+from .diffusion import GAIN, TARGETS, random_flux, random_inputs
 from .results import EAGER, OURS
 from .timing import wall_ms
 from .workers import Job, Variant
@@ -26,7 +26,7 @@ def _random_file(model: nn.Module, rank: int) -> dict[str, Tensor]:
     for name, layer in model.named_modules():
         if isinstance(layer, nn.Linear) and re.fullmatch(TARGETS, name):
             for key, shape in (("A", (rank, layer.in_features)), ("B", (layer.out_features, rank))):
-                weight = torch.randn(shape) * (3 * shape[1]) ** -0.5
+                weight = torch.randn(shape) * (3 * shape[1]) ** -0.5 * (GAIN if key == "B" else 1)
                 file[f"transformer.{name}.lora_{key}.weight"] = weight.bfloat16()
     return file
 
