@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch import fx, nn
 
+from lora_fused_kernels.lora.convolution import convolve_any_rank
 from lora_fused_kernels.lora.projection import add_adapters
 from lora_fused_patterns.driver import Outcome
 from lora_fused_patterns.rewrite.graphs import parts_of
@@ -24,9 +25,9 @@ from ._prepared.subclassing import STATE
 CURE = "In place of torch.compile(model), write `model = lora_fused.compile(model)`."
 _NO_RULE = "no rule knows the form that this prepared layer took"
 _NO_KERNEL = "a convolution's adapters are routed inside the graph, but run as torch's own convolutions"
-_CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
+_CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d, convolve_any_rank)
 _OUR_FAULT = "This is a fault of lora_fused. The result is right, but slower."
-_LAYER_KIND = re.compile(r"lora_fused.*_prepared.kinds.(\w+)\.py")
+_LAYER_KIND = re.compile(r"lora_fused.*(?:_prepared.kinds|_kernels.lora).(\w+)\.py")
 _SHRINK = re.compile(r"(^|\.)lora_A\.")
 
 

@@ -33,6 +33,12 @@ def mark_static(tensor: torch.Tensor) -> torch.Tensor:
     return mark_static_address(tensor)
 
 
+def mark_symbolic(tensor: torch.Tensor, axis: int) -> torch.Tensor:
+    """The first trace already takes any size above 1 there, if its code allows."""
+    private("torch._dynamo:maybe_mark_dynamic")(tensor, axis)
+    return tensor
+
+
 def marked_like(tensor: torch.Tensor, marked: torch.Tensor) -> torch.Tensor:
     """As `mark_static`, by copying its marks, which is quicker."""
     vars(tensor).update({key: value for key, value in vars(marked).items() if key.startswith("_dynamo_")})

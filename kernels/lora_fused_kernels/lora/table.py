@@ -30,6 +30,7 @@ class Matrices:
     a: Tensor
     b: Tensor
     row: list[int]
+    scale: Tensor | None = None  # a view of that field in the table
 
 
 _keys = itertools.count(1)
@@ -54,7 +55,7 @@ class Table:
     def put(self, slot: int, a: Tensor, b: Tensor, scale: float) -> None:
         rank, rows, is_changed = a.shape[-2], [], False
         form = NARROW * (a.dtype != self.format.wide) + RAGGED * bool(rank * b.itemsize % ALIGNMENT)
-        (bits,) = struct.unpack("q", struct.pack("d", scale))
+        bits = _bits(scale)
         for own, (own_a, own_b) in enumerate(zip(_each(a), _each(b), strict=True), slot):
             old = self._held.get(own)
             row = [own_a.data_ptr(), own_b.data_ptr(), rank, form, bits, old.row[KEY] if old else next(_keys)]
@@ -69,9 +70,22 @@ class Table:
         if [self._held.pop(own) for own in range(slot, slot + count) if own in self._held]:
             self.tensor[slot : slot + count].zero_()
 
+    def rescale(self, slot: int, scale: float) -> Tensor:
+        """A view, to which the caller must write this scale. Many tables can so share one upload."""
+        held = self._held[slot]
+        held.row[SCALE] = _bits(scale)
+        if held.scale is None:
+            held.scale = self.scales(slot, 1)[0]
+        return held.scale
+
     def scales(self, slot: int, count: int) -> Tensor:
         """A view, for a scale that lives in a tensor to be copied to."""
         return self.tensor.view(torch.float64)[slot : slot + count, SCALE]
+
+
+def _bits(scale: float) -> int:
+    bits: int = struct.unpack("q", struct.pack("d", scale))[0]
+    return bits
 
 
 def _each(matrices: Tensor) -> tuple[Tensor, ...]:

@@ -9,8 +9,9 @@ from torch import nn
 
 import lora_fused
 from graph_runs import no_compile
+from lora_fused_kernels.lora import convolution
 from peft_models import MIX, adapted, alone, twins
-from support import DEVICE, LENIENT, QUICK, assert_close, is_older, randn
+from support import DEVICE, LENIENT, QUICK, assert_close, called, is_older, randn
 
 WINDOWS = {
     "1-D": (1, {"kernel_size": 3, "stride": 2, "padding": 1}),
@@ -29,11 +30,11 @@ def without_tf32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-def network(window="2-D", ranks=(4, 8, 3), **settings):
+def network(window="2-D", ranks=(4, 8, 3), kind=nn.Sequential, **settings):
     if window in ("dilated", "circular") and is_older("peft", "0.22"):
         pytest.skip("PEFT does not give A the dilation and the padding mode of its base")
     axes, shape = WINDOWS[window]
-    base = nn.Sequential(getattr(nn, f"Conv{axes}d")(5, 24, **shape), nn.Tanh())
+    base = kind(getattr(nn, f"Conv{axes}d")(5, 24, **shape), nn.Tanh())
     return adapted(base, ranks, target_modules=["0"], lora_alpha=6, **settings), randn(5, 5, *[6] * axes)
 
 
@@ -77,6 +78,32 @@ def test_weights_biases_and_a_new_adapter(no_grad):
     for name, weight in (("new", 0.5), ("a2", -2)):
         plain.base_model.model[0].set_scale(name, weight)
     assert_close(got, torch.cat([plain(x)[:4], want[4:]]))
+
+
+class Denoiser(nn.Sequential):
+    load_lora_adapter = None  # by which a diffusers model is known
+
+
+@pytest.mark.parametrize("window", ["1-D", "same", "circular", "3-D"])
+@pytest.mark.filterwarnings("ignore:`lora_bias=True`")
+def test_a_denoisers_stacks_share_a_graph_and_cost_their_summed_rank(window, no_grad, monkeypatch):
+    plain, x = network(window, (4, 9, 3), Denoiser, lora_bias=window == "1-D")
+    fast, ranks = twins(plain, max_rank=64, fullgraph=True)[0], []
+    with lora_fused.capture() as report:
+        assert_close(fast(x), plain(x))
+    assert called(report, "after").count("lora_fused.convolve_any_rank.default") == 1
+    convolve = convolution.convolve_rows
+    monkeypatch.setattr(
+        convolution, "convolve_rows", lambda x, a, *rest: ranks.append(a.shape[1]) or convolve(x, a, *rest)
+    )
+    with no_compile():
+        for names, scale in ((["a2"], 2), (["a1", "a0", "a2"], -0.5), (["a1", "a2"], 0)):
+            for model in (fast, plain):
+                model.base_model.set_adapter(names)
+                model.base_model.model[0].set_scale("a2", scale)
+            assert_close(fast(x), plain(x))
+    assert ranks == [8, 16, 16]
+    assert_close(lora_fused.prepare(copy.deepcopy(plain))(x, adapter_names=MIX), row_by_row(plain, x, MIX))
 
 
 def test_gradients():

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,10 @@ from peft import LoraConfig
 
 import lora_fused
 from graph_runs import no_compile
+from lora_fused._prepared.call.dispatcher import Dispatcher
+from lora_fused._prepared.call.inventory import Inventory
+from lora_fused._prepared.kinds.linear import ByAddress
+from lora_fused._prepared.store import slots
 from support import DEVICE, LENIENT, QUICK, assert_close
 
 tiny_pipelines = pytest.importorskip("tiny_pipelines")  # it imports diffusers
@@ -47,8 +52,8 @@ def test_loras_come_and_go(build):
     assert rewrites_after(lambda _: None) == 0
     assert rewrites_after(loading(ink, "ink")) >= 7
     assert rewrites_after(loading(oil, "oil")) is None
-    assert rewrites_after(lambda p: p.set_adapters(["ink", "oil"], [0.5, 0.7])) >= 7
     for step in (
+        lambda p: p.set_adapters(["ink", "oil"], [0.5, 0.7]),
         lambda p: p.set_adapters(["oil", "ink"], [0.1, -0.9]),
         lambda p: p.disable_lora(),
         lambda p: p.enable_lora(),
@@ -92,6 +97,39 @@ def test_a_scale_and_convolutions_in_a_mix():
         got = tiny.run(pipe, adapter_names=["ink", "oil"], cross_attention_kwargs={"scale": 0.5})
     want = [alone(tiny, {name: 0.5}).chunk(2)[prompt] for prompt, name in enumerate(["ink", "oil"])]
     assert_close(got, torch.cat(want), 1e-3)
+
+
+@pytest.mark.filterwarnings("error:lora_fused")
+def test_new_strengths_read_no_layer_again_and_a_scale_writes_none(monkeypatch):
+    tiny = Tiny(flux)
+    pipe, names = lora_fused.prepare(copy.deepcopy(tiny.stock)), ["ink", "oil"]
+    for step in (*map(loading, (tiny.lora(4), tiny.lora(8)), names), lambda p: p.set_adapters(names)):
+        step(tiny.stock), step(pipe)
+    tiny.run(pipe)
+    uploads = mock.Mock(wraps=slots.make_writes)
+    monkeypatch.setattr(slots, "make_writes", uploads)
+    monkeypatch.setattr(Inventory, "_read_layer", None)
+    monkeypatch.setattr(Inventory, "_read_adapter", None)
+    for weights in ([0.5, -0.7], [1, 1]):
+        tiny.stock.set_adapters([*names], weights), pipe.set_adapters([*names], weights)
+        for more in ({}, {"joint_attention_kwargs": {"scale": 0.3}}):
+            assert_close(tiny.run(pipe, **more), tiny.run(tiny.stock, **more), 1e-3)
+    assert uploads.call_count == 2
+
+    monkeypatch.undo()
+    monkeypatch.setattr(ByAddress, "takes", lambda *_: False)  # as when a hook has moved the layer
+    assert_close(tiny.run(pipe, **more), tiny.run(tiny.stock, **more), 1e-3)
+
+
+def test_adapters_that_wait_on_the_host_are_told_of_once(monkeypatch):
+    tiny = Tiny(flux)
+    loading(tiny.lora(4), "ink")(tiny.stock)
+    model = lora_fused.prepare(tiny.stock.transformer.cpu())
+    monkeypatch.setattr(Dispatcher, "run", lambda *_: None)
+    with pytest.warns(UserWarning, match="keeps PEFT's own code, since its adapters are offloaded") as told:
+        for _ in range(2):
+            model(torch.empty(1, 4, 4, device="meta"))
+    assert len(told) == 1
 
 
 def in_kohyas_format(file, alpha):

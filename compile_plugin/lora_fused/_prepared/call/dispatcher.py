@@ -35,6 +35,7 @@ class Call:
     tracer: frames.Tracer  # the user's own `torch.compile` around the model
     inputs: Inputs
     generates: bool = False
+    scale: router.Scale | None = None
     owners: Tensor | None = None  # of each token, where sequences are packed
     is_settled: bool = False  # no code of the user's runs between its steps, so they share one routing
     eager: bool = False
@@ -59,6 +60,7 @@ class Dispatcher:
         self.model = model
         self.chain = peft.down_to_core(model)
         self.core = self.chain[-1]
+        self.restacks = False  # see `Manner`
         self.inventory = Inventory(model)
         self.runner: Runner | None = None
         self.notices = notices.Notices()
@@ -90,7 +92,7 @@ class Dispatcher:
             mix, owners = (None, None) if names is None else read_call(names, args, kwargs, may_pack)
             reports = [(report, len(report.graphs)) for report in listening_reports()]
             inputs = new_turn(args, kwargs) if generates and mix else (args, dict(kwargs))
-            self.calls.append(Call(mix, tracer, inputs, generates, owners))
+            self.calls.append(Call(mix, tracer, inputs, generates, owners=owners))
             self.calls[-1].eager = isinstance(names, Packed)  # a paged cache breaks the graph in each layer
             try:
                 with _recompiles.expected(), self._enabled_for(mix):
@@ -133,9 +135,11 @@ class Dispatcher:
             gradients_last=gradients_last,
             in_plain_torch=runner is not None and runner.leaves_lora_alone,
             all_by_peft=bool(cause),
+            restacks=self.restacks,
         )
-        routing = router.route(inventory, mix, manner, call.inputs)
-        self.notices.of_layers(inventory.unrouted, mix is not None, runner is not None and runner.strict)
+        routing = router.route(inventory, mix, manner, call.inputs, call.scale)
+        slow = inventory.unrouted | (inventory.offloaded(call.inputs) if self.restacks else {})
+        self.notices.of_layers(slow, mix is not None, runner is not None and runner.strict)
         if self.ownership.states is not inventory.states:
             self.ownership = Ownership(self.core, inventory.states)
         if call.mix and call.refusals is None:

@@ -15,16 +15,19 @@ from torch import Tensor, nn
 from ..._compat import eager, peft
 from ..kinds import kind_of
 from ..kinds.kind import Reading, Reason
+from ..kinds.lora import Lora
 from ..store import slots
-from ..store.slots import Room
+from ..store.slots import Room, Writes
 from ..store.watch import Snapshot, Watch, distrust_contents
 from ..subclassing import has_own_forward, plain_class, state_of
 from . import layers
-from .layers import LayerState
+from .layers import LayerState, Settings
 from .routing import Shared
 
 _SWITCHED = Reason("its adapters are switched or merged unlike the other layers'", only_in_mixes=True)
 _PRE_HOOK = Reason("it has a forward pre-hook, which may write to its adapters", only_in_mixes=True)
+_OFFLOADED = Reason("its adapters are offloaded when the model's call starts")
+_HOST = torch.device("cpu")
 
 
 @contextlib.contextmanager
@@ -39,11 +42,13 @@ class Adapter:
         self.watch: Watch[LayerState] = Watch()
         self.readings: dict[LayerState, Reading] = {}
         self.reasons: dict[LayerState, Reason] = {}
-        self._traits: dict[str, bool] = {}
+        self.rescalings = 0  # new numbers as its scales, which leave its watch as it is
+        self._traits: dict[str, int] = {}
 
-    def has(self, trait: str) -> bool:
+    def most(self, trait: str) -> int:
+        """A field of its readings, at its largest."""
         if trait not in self._traits:
-            self._traits[trait] = any(getattr(reading, trait) for reading in self.readings.values())
+            self._traits[trait] = max((getattr(each, trait) for each in self.readings.values()), default=0)
         return self._traits[trait]
 
     def trains(self) -> bool:
@@ -75,6 +80,7 @@ class Inventory:
         self._tree: Snapshot | None = None
         self._hooks: Snapshot | None = None
         self._layers: Watch[LayerState] = Watch()
+        self._settings: Watch[LayerState] = Watch()  # what `set_adapters` writes to, even for new strengths
         self._applied: set[str] = set()  # by any layer, in a call without a mix
         self._unlike: list[LayerState] = []
         self._unsettled: list[tuple[LayerState, str]] = []
@@ -91,6 +97,8 @@ class Inventory:
             self.device = next((each.device for each in self._model.parameters()), self.device)
         for state in self._layers.changed():
             self._read_layer(state)
+        if changed := self._settings.changed():
+            self._read_settings(changed)
         if self._is_stale:
             self._read_switches()
         troubled = (
@@ -145,6 +153,16 @@ class Inventory:
             each for holder in holders for each in eager.parameters_of(holder).values() if each is not None
         )
 
+    def offloaded(self, inputs: object) -> dict[LayerState, Reason]:
+        """Those whose adapters wait on the host, for a hook on their block to fetch them during the call."""
+        if all(each.is_cpu for each in eager.tensors_in(inputs, 0)):
+            return {}
+        return {
+            state: _OFFLOADED
+            for state in self.states
+            if state.slot_of and isinstance(state.kind, Lora) and state.kind.device == _HOST
+        }
+
     def forgive_reads(self, names: Collection[str]) -> None:
         """After a call. The base's address is taken for each, and an adapter's only when it is stored."""
         self._layers.whole().forgive_reads()
@@ -177,10 +195,40 @@ class Inventory:
 
     def _drop(self, state: LayerState) -> None:
         self._layers.drop(state)
+        self._settings.drop(state)
         for adapter in self.adapters.values():
             adapter.forget(state)
         if state_of(state.layer) is state:
             layers.dismiss(state.layer)
+
+    def _note_settings(self, state: LayerState, settings: Settings) -> None:
+        attributes, state.settings = vars(state.layer), settings
+        self._settings[state] = seen = Snapshot()
+        seen.dicts(attributes, *[attributes.get("scaling", {})] * isinstance(state.kind, Lora))
+        seen.lists(*map(attributes.get, peft.SWITCHES))
+
+    def _rescale(self, state: LayerState, writes: Writes) -> None:
+        for name in state.kind.rescale(writes) if state.kind.is_plain_sum else ():
+            self.adapters[name].rescalings += 1
+            if state.kind.copies_scales:
+                state.ready.clear()
+
+    @bookkeeping()
+    def _read_settings(self, states: list[LayerState]) -> None:
+        """New scales cost one upload for all layers. Any other change has its layer read anew."""
+        writes, others = Writes(), []
+        try:
+            for state in states:
+                is_plain, settings = state.kind.is_plain_sum, Settings.of(state.layer)
+                self._rescale(state, writes)
+                if is_plain and state.settings and state.settings.are_like(settings):
+                    self._note_settings(state, settings)
+                else:
+                    others.append(state)
+        finally:
+            slots.make_writes(writes)
+        for state in others:
+            self._read_layer(state)
 
     @bookkeeping()
     def _read_layer(self, state: LayerState) -> None:
@@ -194,11 +242,13 @@ class Inventory:
             layer.unmerge()  # as PEFT's forward would
         layers.notice_scales(state)
         self._layers[state] = seen = Snapshot()
-        seen.dicts(vars(layer), eager.children_of(layer), state.resets)
-        seen.lists(*map(vars(layer).get, peft.SWITCHES))
+        self._note_settings(state, Settings.of(layer))
+        seen.dicts(eager.children_of(layer), state.resets)
         seen.hooks(layer)
         reason = state.kind.check_layer(seen) or (_PRE_HOOK if eager.has_pre_hooks(layer) else None)
         state.own_reason = Reason("its forward has been replaced") if has_own_forward(layer) else reason
+        self._rescale(state, writes := Writes())
+        slots.make_writes(writes)
         before, state.made_of = state.made_of, state.kind.adapters()
         for name in {*state.made_of, *(before or self.adapters)}:
             if name not in before or not _are_same(before[name], state.made_of.get(name)):

@@ -1,9 +1,10 @@
 """Adapted layers in a prepared model. Outside a call of that model they are PEFT's own."""
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +12,36 @@ from torch import Tensor, nn
 from ..._compat import peft
 from ..kinds import kind_of
 from ..kinds.kind import Reason
+from ..kinds.linear import NUMBERS
 from ..kinds.rows import RowError, Rows, Unit
 from ..subclassing import Mixin, extend, plain_class, restore, state_of
 from .mix import Mix, columns, is_weighted, only, repeated
 from .routing import Routing, Shared, TracedState
+
+
+class Settings(NamedTuple):
+    """A layer's attributes, but for the values of its scales and for which list names its active adapters."""
+
+    objects: list[object]
+    values: list[object]
+
+    @staticmethod
+    def of(layer: nn.Module) -> "Settings":
+        attributes = vars(layer)
+        switches = [
+            [*each] if isinstance(each, list) else each for each in map(attributes.get, peft.SWITCHES)
+        ]
+        scales = attributes.get("scaling")
+        numbers = (
+            {n: isinstance(s, NUMBERS) or id(s) for n, s in scales.items()}
+            if isinstance(scales, dict)
+            else {}
+        )
+        others = {**attributes, **dict.fromkeys(peft.SWITCHES)}
+        return Settings([*others.values()], [[*others], switches, numbers])
+
+    def are_like(self, other: "Settings") -> bool:
+        return self.values == other.values and all(map(operator.is_, self.objects, other.objects))
 
 
 class LayerState(TracedState):
@@ -30,6 +57,7 @@ class LayerState(TracedState):
     def reset(self) -> None:
         """Let go of all that is stored. The next call reads the layer anew."""
         self.kind, self.usual, self.operands = kind_of(self.layer)(self.layer), None, None
+        self.settings: Settings | None = None
         self.made_of: dict[str, tuple[object, ...]] = {}
         self.slot_of: dict[str, int] = {}  # of the adapters that its kind holds
         self.ready: set[int] = set()  # the slots for which the usual operands hold
@@ -89,6 +117,28 @@ def _by_rows(layer: nn.Module, mix: Mix, args: Sequence[Any], kwargs: Mapping[st
 _mixed_by_peft_outside_graph = torch.compiler.disable(_mixed_by_peft)
 
 
+def _by_peft(layer: Any, routing: Routing, args: Sequence[Any], kwargs: Mapping[str, object]) -> Any:
+    if isinstance(layer, peft.LoraLayer):
+        kwargs = {**routing.layer_kwargs, **kwargs}
+    if routing.for_peft is None:
+        return layer._plain_class.forward(layer, *args, **kwargs)
+    if not args:
+        raise TypeError(f"adapter_names: PEFT's {type(layer).__name__} needs its input by position")
+    mixed = _mixed_by_peft_outside_graph if routing.for_peft.outside_graph else _mixed_by_peft
+    return mixed(layer, routing, args, kwargs)
+
+
+@torch.compiler.disable
+def _scaled_by_peft(layer: Any, routing: Routing, args: Sequence[Any], kwargs: Mapping[str, object]) -> Any:
+    """For a layer that turns to PEFT's code in the middle of a call whose scale is in its weights."""
+    own = layer.scaling
+    vars(layer)["scaling"] = {name: scale * routing.scale for name, scale in own.items()}
+    try:
+        return _by_peft(layer, routing, args, kwargs)
+    finally:
+        vars(layer)["scaling"] = own
+
+
 class _Scales(dict[str, Any]):
     def __init__(self, items: Mapping[str, object], shared: Shared) -> None:
         super().__init__(items)
@@ -124,14 +174,8 @@ class _Layer(Mixin):
             out = operands.apply(self, rows, *args, **kwargs)
             if out is not NotImplemented:
                 return out
-        if isinstance(self, peft.LoraLayer):
-            kwargs = {**routing.layer_kwargs, **kwargs}
-        if routing.for_peft is None:
-            return self._plain_class.forward(self, *args, **kwargs)
-        if not args:
-            raise TypeError(f"adapter_names: PEFT's {type(self).__name__} needs its input by position")
-        mixed = _mixed_by_peft_outside_graph if routing.for_peft.outside_graph else _mixed_by_peft
-        return mixed(self, rows, args, kwargs)
+        by_peft = _by_peft if routing.scale is None else _scaled_by_peft
+        return by_peft(self, rows, args, kwargs)
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
         if name == "scaling" or name in peft.SWITCHES:

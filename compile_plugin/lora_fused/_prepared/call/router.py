@@ -1,17 +1,18 @@
 """From a call's mix to its routing: all the host's work that comes before the compiled code."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..._compat import eager, peft
+from ..kinds.convolution import Convolution
 from ..store.slots import Use, make_copies
 from ..subclassing import plain_class
+from . import stacking
 from .inventory import Inventory, bookkeeping
 from .layers import Untraced
-from .mix import Mix, check_names, columns, is_weighted, names_in, only
+from .mix import Mix, check_names, is_weighted, names_in, only
 from .routing import NO_SLOTS, ForPeft, Routing
 
 
@@ -24,12 +25,27 @@ class Manner(NamedTuple):
     gradients_last: bool = False
     in_plain_torch: bool = False
     all_by_peft: bool = False
+    restacks: bool = False  # stacks and weights change all the time, as in diffusion
 
 
-def route(inventory: Inventory, mix: Mix | None, manner: Manner, inputs: object) -> Routing:
+class Scale(NamedTuple):
+    """Of all the adapters in one call."""
+
+    value: float
+    write: Callable[[], None]  # to each layer, until the call ends; for when the weights cannot carry it
+
+
+def route(
+    inventory: Inventory, mix: Mix | None, manner: Manner, inputs: object, scale: Scale | None
+) -> Routing:
     """A mix of None stands for the active adapters."""
-    inventory.keep_up(() if manner.all_by_peft else None if mix is None else names_in(mix))
+    names = () if manner.all_by_peft else None if mix is None else names_in(mix)
+    inventory.keep_up(names)
     inventory.was_called = True
+    is_free = manner.restacks and all(state.kind.is_plain_sum for state in inventory.states)
+    if scale and (not is_free or manner.all_by_peft or manner.tracks_gradients or inventory.unrouted):
+        scale.write()
+        return route(inventory, mix, manner, inputs, None)
     routing = Routing(NO_SLOTS, shared=inventory.shared, all_by_peft=manner.all_by_peft)
     if mix is not None:
         check(inventory, mix)
@@ -42,29 +58,26 @@ def route(inventory: Inventory, mix: Mix | None, manner: Manner, inputs: object)
 
     rows = [tuple((name, 1.0) for name in inventory.active)] if mix is None else mix
     slot_of = {} if inventory.disabled else {name: inventory.slot_of[name] for name in sorted(names_in(rows))}
-    routing.slots, routing.weights = _as_tensors(rows, slot_of, inventory.device)
-
     adapters = [inventory.adapters[name] for name in slot_of]
     use = Use(
         inventory.room, slot_of, mix is not None, inventory.disabled, gradients_last=manner.gradients_last
     )
     use.trains = manner.tracks_gradients and any(adapter.trains() for adapter in adapters)
     use.needs_grad = use.trains or (manner.tracks_gradients and _has_other_gradients(inventory, inputs))
-    use.drops_out = any(adapter.has("drops_out") for adapter in adapters)
+    use.drops_out = any(adapter.most("drops_out") for adapter in adapters)
     use.in_plain_torch = manner.in_plain_torch or use.needs_grad or use.drops_out
     _find_operands(inventory, use, routing)
+
+    if scale:
+        routing.scale, rows = scale.value, [tuple((n, w * scale.value) for n, w in row) for row in rows]
+    device = inventory.device
+    is_free = is_free and not use.in_plain_torch and device.type != "xla"
+    for_any = inventory.room.adapters if is_free else 0
+    routing.slots, routing.weights = stacking.slots_and_weights(rows, slot_of, device, for_any)
+    if is_free and Convolution in {type(state.kind) for state in inventory.states}:
+        ranks = {name: inventory.adapters[name].most("filters") for name in slot_of}
+        routing.filters = stacking.filters(rows, ranks, device)
     return routing
-
-
-def _as_tensors(rows: Mix, slot_of: Mapping[str, int], device: torch.device) -> tuple[Tensor, Tensor | None]:
-    def upload(by_column: Sequence[Sequence[float]], dtype: torch.dtype) -> Tensor:
-        return _upload(
-            by_column[0] if len(by_column) == 1 else [*zip(*by_column, strict=True)], dtype, device
-        )
-
-    parts = columns(rows)
-    slots = upload([[slot_of.get(name, -1) for name in names] for names, _ in parts], torch.int64)
-    return slots, upload([weights for _, weights in parts], torch.float32) if is_weighted(rows) else None
 
 
 def _has_other_gradients(inventory: Inventory, inputs: object) -> bool:
@@ -93,12 +106,6 @@ def _find_operands(inventory: Inventory, use: Use, routing: Routing) -> None:
     routing.stacked = [weight for weight in use.stacked if not weight.is_inference()]
 
 
-def _upload(values: Sequence[object], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """From pinned memory, so that the host does not wait for the step before."""
-    pinned = torch.tensor(values, dtype=dtype, device="cpu", pin_memory=device.type == "cuda")
-    return pinned.to(device, non_blocking=True)
-
-
 def check(inventory: Inventory, mix: Mix) -> None:
     check_names(mix, inventory.adapters)
     if inventory.mix_refusal:
@@ -106,7 +113,7 @@ def check(inventory: Inventory, mix: Mix) -> None:
     if max(map(len, mix)) <= 1 and not is_weighted(mix):
         return
     for name in {name for row in mix for name, weight in row if weight != 1}:
-        if inventory.adapters[name].has("refuses_weights"):
+        if inventory.adapters[name].most("refuses_weights"):
             raise ValueError(f"adapter_names: {name!r} is a DoRA adapter, which cannot be weighted")
     for state in (state for state in inventory.states if isinstance(state.layer, peft.Wrapper)):
         own = only(mix, state.made_of)

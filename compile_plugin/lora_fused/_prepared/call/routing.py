@@ -51,6 +51,7 @@ class Routing(Rows):
     for_peft: ForPeft | None = None  # None: the active adapters
     layer_kwargs: dict[str, object] = field(default_factory=dict)
     all_by_peft: bool = False
+    scale: float | None = None  # of the whole call; the weights have it, and the layers' own scales do not
     stacked: list[Tensor] = field(default_factory=list)  # the weights that a backward pass reads from stacks
     copies: list[Copy] = field(default_factory=list)  # what filled those stacks
     parts: dict[str, "Routing"] | None = None  # for the parts of the model that see other rows
@@ -66,6 +67,7 @@ class Routing(Rows):
             self,
             slots=self.slots[index] if has_slots else NO_SLOTS,
             weights=None if self.weights is None else self.weights[index],
+            filters=None,
             sequences=sequences,
             unit=unit,
             for_peft=self.for_peft._replace(owners=owners),

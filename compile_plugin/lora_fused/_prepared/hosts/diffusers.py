@@ -10,8 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._compat import frames, peft
-from ..call.dispatcher import Kwargs
+from ..call.dispatcher import Call, Kwargs
 from ..call.mix import Mix, batch_size, only, repeated
+from ..call.router import Scale
 
 _MOST_GUIDES = 3  # without the prompt, with it, and with an image or perturbed attention
 _COPIES = ("num_images_per_prompt", "num_videos_per_prompt", "num_waveforms_per_prompt")
@@ -117,19 +118,32 @@ def all_scaled(models: Iterable[nn.Module], scale: float | None) -> Iterator[Non
 
 
 @contextlib.contextmanager
-def scaled_as_asked(core: nn.Module, kwargs: Kwargs, is_mixed: bool) -> Iterator[None]:
+def _active_scaled(core: nn.Module, scale: float) -> Iterator[None]:
+    from diffusers.utils import scale_lora_layers, unscale_lora_layers
+
+    scale_lora_layers(core, scale)
+    try:
+        yield
+    finally:
+        unscale_lora_layers(core, scale)
+
+
+@contextlib.contextmanager
+def scaled_as_asked(core: nn.Module, kwargs: Kwargs, call: Call) -> Iterator[None]:
     """diffusers rescales the layers inside its forward, where each new scale would compile again."""
     scale = take_scale(kwargs) if type(core).__module__.startswith("diffusers.") else None
     if scale is None:
         yield
-    elif is_mixed:
-        with all_scaled([core], scale):
-            yield
-    else:
-        from diffusers.utils import scale_lora_layers, unscale_lora_layers
+        return
+    with contextlib.ExitStack() as stack:
 
-        scale_lora_layers(core, scale)
-        try:
-            yield
-        finally:
-            unscale_lora_layers(core, scale)
+        def write() -> None:
+            stack.enter_context(all_scaled([core], scale) if call.mix else _active_scaled(core, scale))
+
+        # After a scale of 0, diffusers resets the strengths.
+        if isinstance(scale, int | float) and scale != 0:
+            stack.callback(setattr, call, "scale", call.scale)
+            call.scale = Scale(scale, write)
+        else:
+            write()
+        yield

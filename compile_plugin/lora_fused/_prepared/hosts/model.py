@@ -32,6 +32,7 @@ def prepare(
 def _prepare(model: nn.Module, count: int | None, rank: int | None, runner: Runner | None) -> None:
     is_new = state_of(model) is None
     dispatcher = state_of(model) or Dispatcher(model)
+    dispatcher.restacks = diffusers.takes_loras_later(dispatcher.core)
     with dispatcher.lock:
         try:
             dispatcher.inventory.reserve(count, rank)
@@ -106,7 +107,7 @@ def _enter(
         if module is dispatcher.core and method == "generate":
             return generate.run(dispatcher, call, plain, args, kwargs)
         if module is dispatcher.core:
-            with diffusers.scaled_as_asked(module, kwargs, call.mix is not None):
+            with diffusers.scaled_as_asked(module, kwargs, call):
                 return dispatcher.forward(call, module, tracer or call.tracer, args, kwargs)
         configs = module.peft_config.values()  # type: ignore[operator]
         if call.mix is not None and any(getattr(each, "alora_invocation_tokens", None) for each in configs):

@@ -18,7 +18,8 @@ _MOST_REMEMBERED = 2**16
 
 class _Version(NamedTuple):
     number: int
-    settings: ref[Snapshot]  # the inventory's, which is another once a scale, a module or an address is
+    settings: ref[Snapshot]  # the inventory's, which is another once a module or an address is
+    rescalings: int
     weights: Snapshot
 
 
@@ -58,9 +59,10 @@ class Prefixes:
         adapter = self._inventory.adapters.get(name)
         if adapter is None or any(name in state.made_of for state in self._inventory.unrouted):
             return next(self._unused)  # we do not know all of its weights
-        settings = adapter.watch.whole()
-        if name not in self._versions or self._versions[name].settings() is not settings:
-            self._versions[name] = _Version(next(self._unused), ref(settings), weights := Snapshot())
+        settings, old = adapter.watch.whole(), self._versions.get(name)
+        if old is None or old.settings() is not settings or old.rescalings != adapter.rescalings:
+            weights = Snapshot()
+            self._versions[name] = _Version(next(self._unused), ref(settings), adapter.rescalings, weights)
             for state, reading in adapter.readings.items():
                 scale = vars(state.layer).get("scaling", {}).get(name)
                 weights.contents(state.layer, *reading.parameters, *[scale] * isinstance(scale, Tensor))

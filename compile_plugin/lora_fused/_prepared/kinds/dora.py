@@ -54,6 +54,8 @@ class DoraOperands(LinearOperands):
 
 
 class Dora(LinearLora):
+    is_plain_sum = False
+
     def __init__(self, layer: nn.Module) -> None:
         super().__init__(layer)
         # A kernel that is handed an alias of a weight would count as writing to it.
@@ -114,7 +116,7 @@ class Dora(LinearLora):
         norms.widen(torch.promote_types(self.stacks["magnitudes"].dtype, torch.float32))
         # A write to any of these shows, so without gradients they are copied only now.
         own, width = use if use.needs_grad else replace(use, copies=[]), self.layer.out_features
-        found = take_all(self.stacks, {"magnitudes": (width,)}, self._device, own)
-        inverse = norms.take((use.room.adapters + 1, width), self._device, own)
+        found = take_all(self.stacks, {"magnitudes": (width,)}, self.device, own)
+        inverse = norms.take((use.room.adapters + 1, width), self.device, own)
         make_copies([] if own is use else own.copies)
         return DoraOperands(linear.adapters, linear.biases, found["magnitudes"], inverse)

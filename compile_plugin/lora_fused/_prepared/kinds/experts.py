@@ -107,6 +107,8 @@ class ExpertsOperands:
 class Experts(Parameter):
     """PEFT keeps A as [expert * rank, in], and B as [out, rank * expert]."""
 
+    is_plain_sum = False
+
     def __init__(self, layer: nn.Module) -> None:
         super().__init__(layer)
         count = self._count = self.layer.num_experts

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor, nn
 
 from ..._compat import eager, peft
-from ..store.slots import Room, Use
+from ..store.slots import Room, Use, Writes
 from ..store.watch import Snapshot
 from ..subclassing import has_own_forward
 from .rows import Rows
@@ -32,10 +32,14 @@ class Reading(NamedTuple):
     parameters: tuple[Tensor, ...] = ()
     drops_out: bool = False
     refuses_weights: bool = False
+    filters: int = 0  # its rank, in a convolution
 
 
 class Kind:
     """An instance belongs to one layer, and stores what that needs of its adapters."""
+
+    # It takes a row's whole stack at once, and a scale or a weight does no more than multiply an adapter.
+    is_plain_sum = False
 
     def __init__(self, layer: nn.Module) -> None:
         self.layer: Any = layer
@@ -44,6 +48,11 @@ class Kind:
     def is_steady(self) -> bool:
         """Whether its operands depend on no more than which adapters are stored."""
         return False
+
+    @property
+    def copies_scales(self) -> bool:
+        """Whether `rescale` outdates its operands."""
+        return True
 
     @property
     def family(self) -> str:
@@ -83,6 +92,10 @@ class Kind:
 
     def put(self, slot: int, name: str | None) -> None:
         """Store an adapter that passed `check`, or empty the slot. It should cost next to nothing."""
+
+    def rescale(self, writes: Writes) -> list[str]:
+        """For a plain sum: store the scales that are new numbers, and return their adapters."""
+        return []
 
     def operands(self, use: Use) -> Operands | None:
         """None leaves this call to PEFT's own code."""

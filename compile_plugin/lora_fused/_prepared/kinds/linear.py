@@ -14,7 +14,7 @@ from lora_fused_kernels.lora.table import Format
 
 from ..._compat import peft
 from ..store.addresses import Addresses
-from ..store.slots import Use
+from ..store.slots import Use, Writes
 from ..store.stacks import Numbers, take_all
 from ..store.watch import Snapshot
 from ..subclassing import plain_forward
@@ -22,6 +22,7 @@ from .kind import Operands, Reading, Reason, why_called
 from .lora import Lora
 from .rows import Rows, own, scaled
 
+NUMBERS = (float, int)
 Steps = list[tuple[Tensor, Tensor | None]]  # the slots and the weights for each `add` in turn
 
 
@@ -115,6 +116,8 @@ class LinearOperands:
 
 
 class LinearLora(Lora):
+    is_plain_sum = True
+
     def __init__(self, layer: nn.Module) -> None:
         super().__init__(layer)
         self._addresses, self._rates = Addresses(), Numbers()
@@ -128,8 +131,12 @@ class LinearLora(Lora):
         held = [
             dict(each.items()) for each in (layer.lora_B, layer.lora_dropout, layer.lora_magnitude_vector)
         ]
-        held += [layer.lora_variant, layer.scaling]
+        held += [layer.lora_variant, {name: self._of_scale(each) for name, each in layer.scaling.items()}]
         return {name: (a, *[each.get(name) for each in held]) for name, a in layer.lora_A.items()}
+
+    def _of_scale(self, scale: object) -> object:
+        """What of it makes the adapter a new one. Another number is left to `rescale`."""
+        return float if self.is_plain_sum and isinstance(scale, NUMBERS) else scale
 
     def parts(self, name: str) -> dict[str, Tensor | None]:
         a, b = self.layer.lora_A[name], self.layer.lora_B[name]
@@ -160,6 +167,16 @@ class LinearLora(Lora):
         super().put(slot, name)
         self._put_addresses(slot, name)
 
+    def rescale(self, writes: Writes) -> list[str]:
+        scaling, changed = self.layer.scaling, []
+        for slot, name in self.names.items():
+            old, new = self.scales[slot], scaling.get(name)
+            if isinstance(old, float) and isinstance(new, NUMBERS) and old != new:
+                self.scales[slot] = float(new)
+                changed.append(name)
+                self._addresses.rescale(slot, float(new), writes)
+        return changed
+
     def _put_addresses(self, slot: int, name: str | None) -> None:
         a, b = self.stacks["a"].sources, self.stacks["b"].sources
         self._addresses.put(slot, None if name is None else (a[slot], b[slot], self.scales[slot]))
@@ -173,7 +190,7 @@ class LinearLora(Lora):
         wide = torch.promote_types(self.stacks["a"].dtype, self.stacks["b"].dtype)
         own_dtype = self._base_dtype()
         is_half = wide == torch.float32 and own_dtype in (torch.float16, torch.bfloat16)
-        if not uses_triton(self._device, wide, own_dtype) and self._device.type != "cpu":
+        if not uses_triton(self.device, wide, own_dtype) and self.device.type != "cpu":
             return None
         return Format(use.room.rank, wide, own_dtype if is_half else wide)
 
@@ -182,17 +199,17 @@ class LinearLora(Lora):
         if len(set(rates.values())) <= 1:
             return max(rates.values(), default=0.0)
         by_slot = [rates.get(slot, 0.0) for slot in range(use.room.adapters)]
-        return self._rates.take(by_slot, torch.float32, self._device, use)
+        return self._rates.take(by_slot, torch.float32, self.device, use)
 
     def _table(self, format: Format, use: Use) -> Tensor:
-        return self._addresses.take(format, self._device, use)
+        return self._addresses.take(format, self.device, use)
 
     def operands(self, use: Use) -> Operands | None:
         if not self.stacks["a"].was_filled:
             return None
         format = None if use.in_plain_torch else self._format(use)
         shapes = {} if format else self.shapes_in_a_slot(use.room.rank)
-        found = take_all(self.stacks, {"bias": (self.layer.out_features,), **shapes}, self._device, use)
+        found = take_all(self.stacks, {"bias": (self.layer.out_features,), **shapes}, self.device, use)
         adapters: ByAddress | Stacked
         if format:
             adapters = ByAddress(self._table(format, use), (*format,))

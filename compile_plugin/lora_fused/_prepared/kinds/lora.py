@@ -18,12 +18,16 @@ class Lora(Kind):
         self.stacks: dict[str, Stack] = defaultdict(Stack)
         self.names: dict[int, str] = {}
         self.scales: dict[int, Tensor | float] = {}
-        self._device = torch.device("cpu")
+        self.device = torch.device("cpu")
         self._stacked_scales = Numbers()
 
     @property
     def is_steady(self) -> bool:
         return not any(isinstance(scale, Tensor) for scale in self.scales.values())
+
+    @property
+    def copies_scales(self) -> bool:
+        return self._stacked_scales.was_taken
 
     def parts(self, name: str) -> dict[str, Tensor | None]:
         """By role. A is [rank, in] and B is [out, rank]."""
@@ -31,7 +35,7 @@ class Lora(Kind):
 
     def check_layer(self, seen: Snapshot) -> Reason | None:
         layer = self.layer
-        seen.dicts(layer.scaling, layer.lora_variant, *map(eager.children_of, layer.children()))
+        seen.dicts(layer.lora_variant, *map(eager.children_of, layer.children()))
         return None
 
     def check(self, name: str, seen: Snapshot) -> Reason | Reading:
@@ -63,7 +67,7 @@ class Lora(Kind):
         if name is not None:
             scale = self.layer.scaling[name]
             self.names[slot], self.scales[slot] = name, scale if isinstance(scale, Tensor) else float(scale)
-            self._device = self.stacks["a"].sources[slot].device
+            self.device = self.stacks["a"].sources[slot].device
 
     def shapes(self, rank: int) -> dict[str, tuple[int, ...]]:
         return {"a": (rank, self.layer.in_features), "b": (self.layer.out_features, rank)}
@@ -74,4 +78,4 @@ class Lora(Kind):
     def stacked_scales(self, use: Use) -> Tensor:
         values = [float(self.scales.get(slot, 0)) for slot in range(use.room.adapters)]
         dtype = torch.float64 if self.stacks["a"].dtype == torch.float64 else torch.float32
-        return self._stacked_scales.take(values, dtype, self._device, use)
+        return self._stacked_scales.take(values, dtype, self.device, use)

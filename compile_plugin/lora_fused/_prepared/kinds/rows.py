@@ -33,6 +33,9 @@ class Rows:
     weights: Tensor | None = None  # of the same shape
     sequences: tuple[Tensor, ...] = ()  # the call's inputs whose tokens a layer may fold into the batch
     unit: Unit = Unit.ROWS
+    # [2, rows, summed rank]: for each filter that a row's convolutions use, its adapter's place in the stack
+    # and its number in that adapter, or -1. Without it, they work at the rank that there is room for.
+    filters: Tensor | None = None
 
     def entries_in_each(self, count: int, layer: nn.Module, x: Tensor) -> int:
         """How many of x's leading entries belong to each of so many rows."""

@@ -6,7 +6,7 @@ from torch import Tensor
 from lora_fused_kernels.lora.table import Format, Table, aligned_like
 
 from ..._compat.dynamo import mark_static
-from .slots import Copy, Use
+from .slots import Copy, Use, Writes
 
 
 class Addresses:
@@ -27,6 +27,13 @@ class Addresses:
             self._adapters[slot] = adapter
         elif self._adapters.pop(slot, None) and self._table:
             self._table.clear(slot * self._experts, self._experts)
+
+    def rescale(self, slot: int, scale: float, writes: Writes) -> None:
+        """From one number to another, without experts. The caller makes the writes before all else."""
+        if slot in self._adapters:
+            self._adapters[slot] = (*self._adapters[slot][:2], scale)
+        if self._table and slot in self._copies:
+            writes.append((self._table.rescale(slot, scale), scale))
 
     def take(self, format: Format, device: torch.device, use: Use) -> Tensor:
         """It stays at one address, which CUDA graphs hold, for as long as its format does."""

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -56,6 +57,20 @@ def make_copies(copies: Collection[Copy]) -> None:
     for _, group in itertools.groupby(sorted(copies, key=_KIND), _KIND):
         alike = list(group)
         copy_all([each.target for each in alike], [each.source for each in alike])
+
+
+Writes = list[tuple[Tensor, float]]  # float64 tensors of one element, and their new values
+
+
+def make_writes(writes: Writes) -> None:
+    """With one upload to each device."""
+    by_device: dict[torch.device, Writes] = defaultdict(list)
+    for write in writes:
+        by_device[write[0].device].append(write)
+    for device, own in by_device.items():
+        targets, values = zip(*own, strict=True)
+        on_host = torch.tensor(values, dtype=torch.float64, device="cpu", pin_memory=device.type == "cuda")
+        copy_all(targets, on_host.to(device, non_blocking=True).unbind())
 
 
 @dataclass

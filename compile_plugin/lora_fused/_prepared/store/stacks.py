@@ -25,6 +25,10 @@ class Numbers:
         self._tensor, self._is_lent = torch.empty(0, device="cpu"), False
         self._values: Sequence[object] = ()
 
+    @property
+    def was_taken(self) -> bool:
+        return bool(self._values)
+
     def take(self, values: Sequence[object], dtype: torch.dtype, device: torch.device, use: Use) -> Tensor:
         is_alike = (self._tensor.dtype, self._tensor.device) == (dtype, device)
         if values != self._values or not is_alike:
