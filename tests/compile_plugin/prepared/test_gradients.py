@@ -6,12 +6,16 @@ import functools
 
 import pytest
 import torch
+from peft import LoraConfig
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lora_fused
 from lora_fused._prepared.store import stacks
-from peft_models import adapted, llama, prompt, twins
+from lora_fused_kernels.lora.problem import Projection
+from lora_fused_kernels.lora.projection import project
+from lora_fused_patterns.torch_internals import example
+from peft_models import adapted, llama, prompt, small, twins
 from support import assert_close, needs_compiled_checkpoints, needs_gpu, randn
 
 
@@ -149,6 +153,46 @@ def test_a_submodule_trains_alone_after_a_mixed_step():
         model.zero_grad()
         model.get_base_model().model(tokens).last_hidden_state.sin().sum().backward()
     assert_close(gradients(fast), gradients(plain))
+
+
+def ranks_of_a_step(fast, plain):
+    """Those of each new fused call, once the gradients have been compared."""
+    batch, found = prompt(), []
+    with lora_fused.capture() as report:
+        for model in (fast, plain):
+            loss = model(**batch).logits.square().sum()
+            found.append(
+                torch.autograd.grad(loss, [each for each in model.parameters() if each.requires_grad])
+            )
+    assert_close(*found)
+    graphs = (each.after.graph for each in report.graphs)
+    calls = (node for graph in graphs for node in graph.find_nodes(op="call_function", target=project))
+    return [Projection(*torch.fx.node.map_arg(call.args, example)).ranks for call in calls]
+
+
+def test_each_layer_trains_at_its_own_rank_unless_one_is_reserved():
+    fast, plain = twins(small((4,), rank_pattern={"v_proj": 20}), max_adapters=3)
+    assert ranks_of_a_step(fast, plain) == [(4, 20)]
+
+    def switch_to_new(rank):
+        for model in (plain, fast):
+            torch.manual_seed(rank)
+            config = LoraConfig(r=rank, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+            model.add_adapter(f"r{rank}", config)
+            model.set_adapter(f"r{rank}")
+        return ranks_of_a_step(fast, plain)
+
+    assert switch_to_new(3) == []
+    with pytest.warns(UserWarning, match="grew to rank 6 in some layers"):
+        assert switch_to_new(6) == [(6, 20)]
+    assert ranks_of_a_step(lora_fused.prepare(fast, max_rank=20), plain) == [(20, 20)]
+
+
+def test_active_adapters_train_as_one_of_their_summed_rank():
+    fast, plain = twins(small(attention_bias=True, lora_bias=True))
+    for names in (["a2", "a0"], ["a0", "a1", "a2"]):
+        fast.base_model.set_adapter(names), plain.base_model.set_adapter(names)
+        assert ranks_of_a_step(fast, plain) == [(8 * len(names),) * 2]
 
 
 def test_dropout_keeps_each_adapters_rate():

@@ -65,6 +65,7 @@ class Inventory:
     def __init__(self, model: nn.Module) -> None:
         self.shared = Shared()
         self.room = Room()
+        self.max_rank: int | None = None  # as the user gave it
         self.slot_of: dict[str, int] = {}
         self.adapters: dict[str, Adapter] = defaultdict(Adapter)
         self.modules: dict[str, nn.Module] = {}  # down to the adapted layers
@@ -130,14 +131,14 @@ class Inventory:
         if rank is not None and rank < (widest := max(ranks, default=0)):
             raise ValueError(f"max_rank: expected at least the largest loaded rank, {widest}, got {rank}")
         room = self.room._replace(adapters=count or self.room.adapters, rank=rank or self.room.rank)
-        if room != self.room:
+        if room != self.room or rank not in (None, self.max_rank):
             widths = (
                 vars(state.layer).get(f"{side}_features") or 1
                 for state in self.states
                 for side in ("in", "out")
             )
             slots.check_fit(room, max(widths, default=1), self.device)
-            self.room = room
+            self.room, self.max_rank = room, rank or self.max_rank
             for state in self.states:
                 state.reset()
             self.keep_up((), quietly=True)
@@ -293,6 +294,12 @@ class Inventory:
         self._growth += [
             text.format(new) for text, old, new in zip(words, self.room, room, strict=True) if new > old
         ]
+        wider = [(own.needs.rank, s) for s, _, own in read if own and own.needs.rank > s.kind.rank]
+        stacked = [rank for rank, s in wider if s.kind.has_stacked and rank > (self.max_rank or 0)]
+        if stacked and room.rank == self.room.rank:
+            self._growth.append(f"rank {max(stacked)} in some layers")
+        for rank, state in wider:
+            state.kind.rank = max(state.kind.rank, rank)
         for state in self.states if room != self.room else ():
             state.ready.clear()
         self._is_stale |= room != self.room

@@ -62,6 +62,7 @@ def route(
     use = Use(
         inventory.room, slot_of, mix is not None, inventory.disabled, gradients_last=manner.gradients_last
     )
+    use.max_rank = inventory.max_rank or 0
     use.trains = manner.tracks_gradients and any(adapter.trains() for adapter in adapters)
     use.needs_grad = use.trains or (manner.tracks_gradients and _has_other_gradients(inventory, inputs))
     use.drops_out = any(adapter.most("drops_out") for adapter in adapters)

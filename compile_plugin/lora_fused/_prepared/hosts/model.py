@@ -215,8 +215,9 @@ class _Copyable(Mixin):
         if not is_part:
             with dispatcher.lock:
                 dispatcher.inventory.keep_up(list(dispatcher.inventory.adapters))
-            room, runner = dispatcher.inventory.room, dispatcher.runner
-            _prepare(twin, room.adapters or None, room.rank or None, runner and Runner(runner.compile_args))
+            inventory, runner = dispatcher.inventory, dispatcher.runner
+            count, rank = inventory.room.adapters or None, inventory.max_rank
+            _prepare(twin, count, rank, runner and Runner(runner.compile_args))
         return twin
 
 

@@ -64,5 +64,5 @@ class EmbeddingLora(Lora):
         return why_not_a_lookup(base)
 
     def operands(self, use: Use) -> Operands | None:
-        found = take_all(self.stacks, self.shapes(use.room.rank), self.device, use)
+        found = take_all(self.stacks, self.shapes(self.stacked_rank(use)), self.device, use)
         return EmbeddingOperands(found["a"], found["b"], self.stacked_scales(use)) if found else None

@@ -43,6 +43,7 @@ class Kind:
 
     def __init__(self, layer: nn.Module) -> None:
         self.layer: Any = layer
+        self.rank = 0  # the largest that it has held
 
     @property
     def is_steady(self) -> bool:
@@ -53,6 +54,11 @@ class Kind:
     def copies_scales(self) -> bool:
         """Whether `rescale` outdates its operands."""
         return True
+
+    @property
+    def has_stacked(self) -> bool:
+        """Whether a graph may depend on its `rank`."""
+        return False
 
     @property
     def family(self) -> str:

@@ -1,5 +1,6 @@
 """LoRA on a linear layer. Without gradients the kernels read the adapters by address."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,7 +68,9 @@ class Stacked:
         return x.device == self.a.device
 
     def steps(self, rows: Rows, device: torch.device) -> Steps:
-        return rows.columns(device)
+        """Without dropout, a stack that all rows share is one adapter of its summed rank."""
+        is_one = rows.slots.shape[0] == 1 and not isinstance(self.rates, Tensor) and not self.rates
+        return [rows.at_once(device)] if is_one else rows.columns(device)
 
     def dropped(self, tokens: Tensor, slots: Tensor) -> Tensor:
         tokens = tokens.to(self.a.dtype)
@@ -78,12 +81,21 @@ class Stacked:
         return (tokens * torch.where(keep, 1 / (1 - rate), 0)).to(tokens.dtype)
 
     def delta(self, tokens: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
+        if slots.dim() == 2:
+            return self._summed(tokens, slots[0], None if weights is None else weights[0])
         # With no pass to fuse it, plain PyTorch would copy a matrix for each token.
         if tokens.shape[1] == 1 and not torch.compiler.is_compiling():
             dtype = autocast_dtype(self.a.dtype, tokens.device)
             low = routed_product(tokens[:, 0], self.a, slots, dtype)
             return routed_product(low, self.b, slots, dtype)[:, None] * scaled(self.scales, slots, weights)
         return tokens @ own(self.a, slots).mT @ own(self.b, slots).mT * scaled(self.scales, slots, weights)
+
+    def _summed(self, tokens: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
+        rank = operator.index(len(slots)) * self.a.shape[1]  # a plain int, since kernels are built for it
+        a, b = own(self.a, slots).reshape(rank, -1), own(self.b, slots).transpose(0, 1).reshape(-1, rank)
+        gate = scaled(self.scales, slots, weights).expand(-1, 1, self.a.shape[1]).reshape(rank)
+        low = tokens @ a.mT
+        return (low * gate).to(low.dtype) @ b.mT
 
     def add(self, total: Tensor, tokens: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
         return total + self.delta(self.dropped(tokens, slots), slots, weights)
@@ -208,7 +220,7 @@ class LinearLora(Lora):
         if not self.stacks["a"].was_filled:
             return None
         format = None if use.in_plain_torch else self._format(use)
-        shapes = {} if format else self.shapes_in_a_slot(use.room.rank)
+        shapes = {} if format else self.shapes_in_a_slot(self.stacked_rank(use))
         found = take_all(self.stacks, {"bias": (self.layer.out_features,), **shapes}, self.device, use)
         adapters: ByAddress | Stacked
         if format:

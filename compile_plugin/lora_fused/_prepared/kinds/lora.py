@@ -29,6 +29,10 @@ class Lora(Kind):
     def copies_scales(self) -> bool:
         return self._stacked_scales.was_taken
 
+    @property
+    def has_stacked(self) -> bool:
+        return "a" in self.stacks and self.stacks["a"].tensor.numel() > 0
+
     def parts(self, name: str) -> dict[str, Tensor | None]:
         """By role. A is [rank, in] and B is [out, rank]."""
         raise NotImplementedError
@@ -74,6 +78,9 @@ class Lora(Kind):
 
     def shapes_in_a_slot(self, rank: int) -> dict[str, tuple[int, ...]]:
         return self.shapes(rank)
+
+    def stacked_rank(self, use: Use) -> int:
+        return max(self.rank, use.max_rank)
 
     def stacked_scales(self, use: Use) -> Tensor:
         values = [float(self.scales.get(slot, 0)) for slot in range(use.room.adapters)]

@@ -81,6 +81,7 @@ class Use:
     slot_of: Mapping[str, int]  # of the adapters that it uses
     is_mixed: bool = False
     disabled: bool = False
+    max_rank: int = 0  # as the user gave it; without one, each layer's stacks have that layer's own rank
     needs_grad: bool = False
     trains: bool = False  # one of its adapters requires grad
     drops_out: bool = False
