@@ -148,7 +148,8 @@ def test_one_change_stores_one_slot(tmp_path, monkeypatch):
     logits(model, MIX)
     monkeypatch.setattr(LinearLora, "put", lambda kind, *args: stored.append(args) or put(kind, *args))
     for change, wanted in (
-        (lambda: layer(model).set_scale("a1", 3), [(1, "a1")]),
+        (lambda: layer(model).set_scale("a1", 3), []),
+        (lambda: layer(model).scaling.update(a1=torch.tensor(2.0)), [(1, "a1")]),
         (
             lambda: model.load_adapter(saved_adapter(tmp_path, 2, target_modules=["v_proj"]), "new"),
             [(3, "new")],
