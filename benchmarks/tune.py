@@ -1,4 +1,4 @@
-"""Sweep the fused projection's tiles, and print the best beside the shipped ones.
+"""Sweep the tiles for few tokens, and print the best beside the shipped ones.
 
 Run `python -m benchmarks.tune [LOG]`; LOG gets every timing. Findings go into the kernels' `tuning.py`.
 """
@@ -14,7 +14,8 @@ from triton.runtime.errors import OutOfResources
 
 from lora_fused._cli.timing import relative_error
 from lora_fused_kernels.gpu.hardware import Tiles, block_for, hardware
-from lora_fused_kernels.lora.gpu.projection import Launches, project
+from lora_fused_kernels.lora.gpu.few_tokens import FewTokens
+from lora_fused_kernels.lora.gpu.projection import project
 from lora_fused_kernels.lora.gpu.tuning import Plan, plan_projection
 from lora_fused_kernels.lora.problem import Projection
 
@@ -91,7 +92,7 @@ def _compile(job: tuple[Case, str]) -> None:
     plans += [shipped._replace(adapters=tiles, splits=splits) for tiles, splits in adapter_choices(len(p.x))]
     for plan in plans:
         try:
-            Launches(p, plan, hardware(p.x.device))(p)
+            FewTokens(p, plan, hardware(p.x.device))(p)
         except OutOfResources:
             continue
 
@@ -106,7 +107,7 @@ class _Sweep:
 
     def time(self, plan: Plan) -> float:
         if plan not in self.times:
-            launches = Launches(self.problems[0], plan, hardware(self.want.device))
+            launches = FewTokens(self.problems[0], plan, hardware(self.want.device))
             try:
                 assert relative_error(launches(self.problems[0])[-1], self.want) < 1e-2, plan
             except OutOfResources:
@@ -127,7 +128,9 @@ class _Sweep:
         ranked = sorted((self.shipped._replace(gemm=gemm) for gemm in gemm_choices(tokens)), key=self.time)
         programs = (32, 66, 132, 264) if tokens <= 32 else (132, 264, 528)
         choices = itertools.product(adapter_choices(tokens), programs, ranked[:2])
-        plans = [Plan(tiles, n, splits, plan.gemm) for (tiles, splits), n, plan in choices]
+        plans = [
+            plan._replace(adapters=tiles, programs=n, splits=splits) for (tiles, splits), n, plan in choices
+        ]
         return min([*ranked, *plans], key=self.time)
 
 

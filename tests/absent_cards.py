@@ -9,6 +9,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import pytest
+import torch
 
 # Backend, architecture, warp size, shared memory for one block in KiB.
 TARGETS = {
@@ -52,6 +53,7 @@ def pretend(target):
     for module in (heads, lookup, gather_matmul, projection, training):
         module.hardware = lambda device: card
     builds = []
+    torch.Tensor.addmm_ = lambda out, *_: out  # slow on a CPU, and no result is read
 
     def launcher(kernel, grid):
         def build(*args, **options):

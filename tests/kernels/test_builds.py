@@ -11,8 +11,8 @@ from absent_cards import builds_of, pretend
 KERNELS = (
     "route", "group_rows", "gather_matmul", "bank_gradient", "shrink", "delta", "base_gemm",
     "lookup", "sum_runs", "sum_parts", "routed_linear", "merge", "merge_backward", "count_owners",
-    "place_states", "zero", "train_shrink", "train_expand", "train_shrink_backward", "train_expand_backward",
-    "train_sum_lows", "train_sum_gradients",
+    "place_states", "zero", "lay_out", "pack", "restore_nans", "tile_shrink", "sum_lows", "tile_expand",
+    "gradient", "sum_gradients",
 )  # fmt: skip
 
 
@@ -43,18 +43,22 @@ def launch_training():
     from lora_problems import projection
 
     sizes = {"tokens": 512, "row_length": 256, "depth": 1024, "widths": (1024, 256), "ranks": (16, 16)}
-    p = projection(start="addend", extras=True, dtype=torch.bfloat16, device="cpu", **sizes)
-    p = p._replace(x=p.x.requires_grad_(), b=[b.requires_grad_() for b in p.b], dropouts=[0.1, 0.1])
-    sum(out.sum() for out in training.project(p._replace(a=[a.requires_grad_() for a in p.a]))).backward()
+    for rate in (0.1, 0.0):
+        p = projection(extras=True, dtype=torch.bfloat16, device="cpu", **sizes)
+        for each in (p.x, *p.a, *p.b):
+            each.requires_grad_()
+        outs = training.project(p._replace(dropouts=[rate] * 2))
+        torch.autograd.backward(outs, outs)
 
 
 def build_everything(name):
     from lora_fused_kernels.gpu import routing
-    from lora_fused_kernels.lora.gpu import gather_matmul
+    from lora_fused_kernels.lora.gpu import gather_matmul, tuning
     from lora_fused_kernels.lora.gpu import projection as launches
     from lora_problems import by_address, projection
 
     built = pretend(name)
+    tuning.gemm_pays = lambda *_: True
     slots = torch.zeros(4, dtype=torch.int32)
     routing.route(slots.long(), slots > 0, 3, -3, wrap=True, what="token")
     routing.group_rows(slots)
@@ -74,11 +78,12 @@ def build_everything(name):
             p = projection(ranks=(20, 20), extras=True, dtype=dtype, device="cpu")  # odd sizes, with gates
             launches.project(by_address(p, (8, 3))[1])
             p = projection(tokens=4096, row_length=512, ranks=(16, 16), **sizes)
-            launches.project(p._replace(weights=[]))
+            launches.project(by_address(p, (8, 3))[1]._replace(weights=p.weights * (dtype == f16)))
             low = p.x.new_empty(4096, 16)
             gather_matmul.gather_matmul(p.x, p.a[0], p.slots, p.order, low, low, 1.0, 0, dtype)
             gather_matmul.bank_gradient(low, p.x, p.slots, 2, f32)
-    launches.project(projection(tokens=64, form="dense", ranks=(256,), **sizes))
+    p = by_address(projection(tokens=64, ranks=(256, 256), **sizes), (200, 3), bf16)[1]
+    launches.project(p._replace(slots=p.slots.view(-1, 2), order=None, strengths=torch.ones(32, 2)))
     launch_embeddings_and_merges()
     launch_training()
     print(json.dumps(built))
@@ -88,7 +93,13 @@ def build_everything(name):
 @pytest.mark.slow
 def test_every_kernel_builds(name):
     builds = builds_of(__file__, name)
-    assert {build.kernel for build in builds} == {f"lora_fused_{kernel}" for kernel in KERNELS}
+    import triton
+
+    from lora_fused_kernels.gpu.hardware import GLUON_RELEASES
+
+    has_gemm = name == "sm_90" and triton.__version__.startswith(GLUON_RELEASES)
+    kernels = {f"lora_fused_{kernel}" for kernel in (*KERNELS, *["hopper_gemm"] * has_gemm)}
+    assert {build.kernel for build in builds} == kernels
     assert all(build.has_binary and build.fits(name) for build in builds), builds
 
 

@@ -50,9 +50,9 @@ def launch_all(target):
             "adapter_dtype": adapter_dtype,
             "device": "cpu",
         }
-        for case in itertools.product((16, 32, 64), (0.0, 0.1)) if IS_WHOLE else [(32, 0.0), (64, 0.0)]:
+        for case in itertools.product((16, 32, 64, 512), (0.0, 0.1)) if IS_WHOLE else [(32, 0.0), (512, 0.0)]:
             train(*case, **sizes)
-        for case in itertools.product((16, 64, 256), (32, 4096)) if IS_WHOLE else [(256, 32)]:
+        for case in itertools.product((16, 64, 512), (32, 4096)) if IS_WHOLE else [(512, 32)]:
             infer(*case, **sizes)
     print(json.dumps(builds))
 
@@ -62,7 +62,7 @@ def launch_all(target):
 def test_every_launch_comes_to_fit(target):
     builds = builds_of(__file__, target)
     last = {build.kernel: build for build in builds}
-    assert {"lora_fused_train_shrink_backward", "lora_fused_delta", "lora_fused_gather_matmul"} <= last.keys()
+    assert {"lora_fused_gradient", "lora_fused_delta", "lora_fused_gather_matmul"} <= last.keys()
     assert all(build.fits(target) for build in last.values())
 
 

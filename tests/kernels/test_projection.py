@@ -87,6 +87,15 @@ def test_the_base_grows_its_tiles_with_the_work_and_then_goes_to_cublas(columns,
     check(on_triton, **settings)
 
 
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+def test_one_high_rank_adapter_in_a_small_layer_goes_to_the_library(dtype, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr("lora_fused_kernels.gpu.launching.launch", None)
+    p = projection(tokens=300, form="dense", ranks=(64,), widths=(24,), extras=True, dtype=dtype)
+    p = p._replace(gates=[None], b_biases=[None])
+    assert_close(on_triton(p), expected(p), 8 * torch.finfo(dtype).eps)
+
+
 @pytest.mark.parametrize("run", [in_place, packed, through_the_op])
 @pytest.mark.parametrize(
     "settings",

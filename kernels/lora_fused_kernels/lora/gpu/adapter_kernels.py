@@ -1,7 +1,7 @@
 """The adapters' part of a projection of few tokens: `scale * (x @ a.T) @ b.T`, from where they lie.
 
-Both kernels run `workers` programs for each tile of tokens and each sibling. A token has `stack` adapters, its
-layers. With ONE_BLOCK it has one, whose rank fits BLOCK_R. Otherwise the work follows the ranks in use.
+Both kernels run `workers` programs for each tile of tokens and each sibling. A token has `stack` adapters,
+its layers. With ONE_BLOCK it has one, whose rank fits BLOCK_R. Otherwise the work follows the ranks in use.
 """
 
 import triton

@@ -1,8 +1,8 @@
 """The gradients of A and B: for each slot, a wide tensor's rows times the rank-sized products of its tokens.
 
-In their `order`, a slot's rows are the run from `bounds[slot]` to `bounds[slot + 1]`. A program reads only its
-own slot's tokens, so a NaN stays there. Runs are cut at each multiple of `chunk` tokens into pieces, and the
-piece of a slot in a chunk is numbered by the sum of the two.
+In their `order`, a slot's rows are the run from `bounds[slot]` to `bounds[slot + 1]`. A program reads only
+its own slot's tokens, so a NaN stays there. Runs are cut at each multiple of `chunk` tokens into pieces, and
+the piece of a slot in a chunk is numbered by the sum of the two.
 """
 
 import triton
@@ -44,8 +44,8 @@ def lora_fused_gradient(
     lows_ptr: tl.tensor, order_ptr: tl.tensor, places_ptr: tl.tensor, seed_ptr: tl.tensor,
     thresholds: tl.tuple, matrices: tl.tuple, low_parts_ptr: tl.tensor, input_strides: tl.tuple,
     strides: tl.tuple, slot_count: tl.tensor, window: tl.tensor,
-    IS_A: tl.constexpr, SLOTS: tl.constexpr, PRECISION: tl.constexpr, BLOCK_T: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
+    IS_A: tl.constexpr, BY_ROW: tl.constexpr, SLOTS: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[slot] = scale * (input * mask).T @ low; or parts[piece, total, room] of it.
 
@@ -76,23 +76,29 @@ def lora_fused_gradient(
         held = rounded(held.to(tl.float32), dtype, PRECISION)
     seed = 0 if seed_ptr is None else tl.load(seed_ptr)
     product = tl.zeros((BLOCK_N, BLOCK_R), tl.float32)
-    for first in range(begin, end, BLOCK_T):
-        position = first + tl.arange(0, BLOCK_T)
-        token, inside = token_at(order_ptr, position, position < end, row_length).to(tl.int64), position < end
-        rows = pick(input_ptrs, sibling) + token[:, None] * pick(input_strides, sibling)
-        x = tl.load(rows + n[None, :], inside[:, None] & (n < width)[None, :], 0.0)
-        x = rounded(x, dtype, PRECISION) if x.dtype == tl.float32 else x.to(dtype)
-        if seed_ptr is not None:
-            mask = kept(seed, sibling, token, across * BLOCK_N, pick(thresholds, sibling), BLOCK_N)
-            x = tl.where(mask, x, tl.zeros_like(x))
-        has_low = inside[:, None] & (r < room)[None, :]
-        low = tl.load(
-            lows_ptr + (tl.cast(sibling, tl.int64) * tokens + token[:, None]) * window + at, has_low, 0.0
-        )
-        product = tl.dot(x.T, low, product, input_precision=PRECISION)
-        if matrices is not None:
-            target = low_parts_ptr + (tile.to(tl.int64) * tokens + token[:, None]) * window + at
-            tl.store(target, tl.dot(x, held, input_precision=PRECISION), has_low)
+    length = row_length if BY_ROW else tokens  # a look-up for each token would halve the loads in flight
+    for row in range(begin // length, tl.cdiv(end, length)):
+        shift = (tl.load(order_ptr + row) - row) * length if BY_ROW else 0
+        stop = tl.minimum(end, (row + 1) * length)
+        for first in range(tl.maximum(begin, row * length), stop, BLOCK_T):
+            position = first + tl.arange(0, BLOCK_T)
+            inside = position < stop
+            token = position + shift if BY_ROW else token_at(order_ptr, position, inside, row_length)
+            token = token.to(tl.int64)
+            rows = pick(input_ptrs, sibling) + token[:, None] * pick(input_strides, sibling)
+            x = tl.load(rows + n[None, :], inside[:, None] & (n < width)[None, :], 0.0)
+            x = rounded(x, dtype, PRECISION) if x.dtype == tl.float32 else x.to(dtype)
+            if seed_ptr is not None:
+                mask = kept(seed, sibling, token, across * BLOCK_N, pick(thresholds, sibling), BLOCK_N)
+                x = tl.where(mask, x, tl.zeros_like(x))
+            has_low = inside[:, None] & (r < room)[None, :]
+            low = tl.load(
+                lows_ptr + (tl.cast(sibling, tl.int64) * tokens + token[:, None]) * window + at, has_low, 0.0
+            )
+            product = tl.dot(x.T, low, product, input_precision=PRECISION)
+            if matrices is not None:
+                target = low_parts_ptr + (tile.to(tl.int64) * tokens + token[:, None]) * window + at
+                tl.store(target, tl.dot(x, held, input_precision=PRECISION), has_low)
     if parts_ptr is None:
         _store_gradient(product, out_ptrs, scales, ranks, sibling, slot, width, n[:, None], r[None, :], IS_A)
     else:

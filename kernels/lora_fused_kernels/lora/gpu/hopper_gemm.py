@@ -1,15 +1,13 @@
 """A GEMM for Hopper whose last steps are the wide adapter's expand. All our Gluon code is in this file.
 
-Forward, each sibling has an output: `x @ w.T + low @ b.T + bias`. Backward, they share one: the sum of
-`grad @ w + low @ a`. A program stays on its processor. One warp has TMA fill a ring of stages, and two
-warpgroups multiply half of a tile's tokens each. TMA reads zeros past a tensor's edge, and writes nothing there.
+Forward, each sibling has an output: `x @ w.T + low @ b.T + bias`. Backward, they share one: the sum of `grad
+@ w + low @ a`. A program stays on its processor. One warp has TMA fill a ring of stages, and two warpgroups
+multiply half of a tile's tokens each. TMA reads zeros past a tensor's edge, and writes nothing there.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
@@ -18,30 +16,32 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ...gpu.hardware import TRITON_DTYPES, block_for, ceil_div
+from ...gpu.hardware import TRITON_DTYPES, block_for
 from ...gpu.tiles import pick, sibling_of, take_turn
 from ..columns import STEP, TILE
 from .operands import filled
+from .tuning import GEMM_WIDTH, gemm_tiles
 from .wide_adapter import Columns
 
 # A tile is two halves wide, or one where that fills the last wave better. It is stored a slice at a time.
-_TILE, _HALF, _DEPTH, _SLICE, _STAGES = map(gl.constexpr, (TILE, 128, STEP, 64, 4))
+_TILE, _HALF, _DEPTH, _SLICE = map(gl.constexpr, (TILE, GEMM_WIDTH // 2, STEP, 64))
+_STAGES, _BAND = gl.constexpr(4), gl.constexpr(16)
 
 
 @gluon.jit
 def _corner(item: gl.tensor, counts: tl.tuple, widths: tl.tuple, HALVES: gl.constexpr) -> tl.tuple:
     """A tile's sibling, first token and first column. A band of rows is done at a time, to stay in L2."""
-    tokens, across, whole, band = counts
+    tokens, across, whole = counts
     tile = item if HALVES == 2 else whole + item // 2
-    top, within = tile // (band * across) * band, tile % (band * across)
-    height = gl.minimum(gl.cdiv(tokens, _TILE) - top, band)
+    top, within = tile // (_BAND * across) * _BAND, tile % (_BAND * across)
+    height = gl.minimum(gl.cdiv(tokens, _TILE) - top, _BAND)
     sibling, column = sibling_of(within // height, widths, len(widths), 2 * _HALF)
     return sibling, (top + within % height) * _TILE, (column * 2 + item % (3 - HALVES)) * _HALF
 
 
 @gluon.jit
 def _items(counts: tl.tuple, HALVES: gl.constexpr) -> gl.tensor:
-    tokens, across, whole, _ = counts
+    tokens, across, whole = counts
     return whole if HALVES == 2 else 2 * (gl.cdiv(tokens, _TILE) * across - whole)
 
 
@@ -58,9 +58,9 @@ def _columns(ranges_ptr: gl.tensor, token: gl.tensor, window: gl.tensor) -> tl.t
 
 @gluon.jit
 def _fill(
-    ring: tl.tuple, step: gl.tensor, left: tma.tensor_descriptor, right: tma.tensor_descriptor, token: gl.tensor, column: gl.tensor,
-    left_start: gl.tensor, right_start: gl.tensor, depth: gl.tensor, HALVES: gl.constexpr,
-    BACKWARD: gl.constexpr,
+    ring: tl.tuple, step: gl.tensor, left: tma.tensor_descriptor, right: tma.tensor_descriptor,
+    token: gl.tensor, column: gl.tensor, left_start: gl.tensor, right_start: gl.tensor, depth: gl.tensor,
+    HALVES: gl.constexpr, BACKWARD: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     lefts, rights, emptied, loaded = ring
     for k in range(0, depth, left.block_shape[1]):
@@ -85,8 +85,9 @@ def _fill(
 
 @gluon.jit
 def _load(
-    ring: tl.tuple, inputs: tl.tuple, weights: tl.tuple, lows: tma.tensor_descriptor, packed: tma.tensor_descriptor, ranges_ptr: gl.tensor,
-    counts: tl.tuple, widths: tl.tuple, offsets: tl.tuple, BACKWARD: gl.constexpr,
+    ring: tl.tuple, inputs: tl.tuple, weights: tl.tuple, lows: tma.tensor_descriptor,
+    packed: tma.tensor_descriptor, ranges_ptr: gl.tensor, counts: tl.tuple, widths: tl.tuple,
+    offsets: tl.tuple, BACKWARD: gl.constexpr,
 ) -> None:  # fmt: skip
     step, window = 0, lows.shape[1]
     for halves in gl.static_range(2, 0, -1):
@@ -106,8 +107,8 @@ def _load(
 
 @gluon.jit
 def _accumulate(
-    total: gl.tensor, ring: tl.tuple, step: gl.tensor, steps: gl.tensor, left: tma.tensor_descriptor, right: tma.tensor_descriptor,
-    PART: gl.constexpr, BACKWARD: gl.constexpr,
+    total: gl.tensor, ring: tl.tuple, step: gl.tensor, steps: gl.tensor, left: tma.tensor_descriptor,
+    right: tma.tensor_descriptor, PART: gl.constexpr, BACKWARD: gl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """`left` and `right` only describe what the next `steps` stages hold."""
     lefts, rights, emptied, loaded = ring
@@ -146,9 +147,10 @@ def _slices(tile: gl.tensor) -> tl.tuple:
 
 @gluon.jit
 def _multiply_tiles(
-    step: gl.tensor, ring: tl.tuple, staging: gl.shared_memory_descriptor, inputs: tl.tuple, weight: tma.tensor_descriptor, lows: tma.tensor_descriptor, packed: tma.tensor_descriptor,
-    outs: tl.tuple, ranges_ptr: gl.tensor, bias_ptrs: tl.tuple, counts: tl.tuple, widths: tl.tuple,
-    HAS_BIAS: gl.constexpr, PART: gl.constexpr, HALVES: gl.constexpr, BACKWARD: gl.constexpr,
+    step: gl.tensor, ring: tl.tuple, staging: gl.shared_memory_descriptor, inputs: tl.tuple,
+    weight: tma.tensor_descriptor, lows: tma.tensor_descriptor, packed: tma.tensor_descriptor, outs: tl.tuple,
+    ranges_ptr: gl.tensor, bias_ptrs: tl.tuple, counts: tl.tuple, widths: tl.tuple, HAS_BIAS: gl.constexpr,
+    PART: gl.constexpr, HALVES: gl.constexpr, BACKWARD: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
     layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALVES * _HALF, 16])
     base_steps = 0
@@ -182,9 +184,10 @@ def _multiply_tiles(
 
 @gluon.jit
 def _multiply(
-    ring: tl.tuple, staging: gl.shared_memory_descriptor, inputs: tl.tuple, weight: tma.tensor_descriptor, lows: tma.tensor_descriptor, packed: tma.tensor_descriptor, outs: tl.tuple,
-    ranges_ptr: gl.tensor, bias_ptrs: tl.tuple, counts: tl.tuple, widths: tl.tuple, HAS_BIAS: gl.constexpr,
-    PART: gl.constexpr, BACKWARD: gl.constexpr,
+    ring: tl.tuple, staging: gl.shared_memory_descriptor, inputs: tl.tuple, weight: tma.tensor_descriptor,
+    lows: tma.tensor_descriptor, packed: tma.tensor_descriptor, outs: tl.tuple, ranges_ptr: gl.tensor,
+    bias_ptrs: tl.tuple, counts: tl.tuple, widths: tl.tuple, HAS_BIAS: gl.constexpr, PART: gl.constexpr,
+    BACKWARD: gl.constexpr,
 ) -> None:  # fmt: skip
     step = 0
     for halves in gl.static_range(2, 0, -1):
@@ -195,22 +198,27 @@ def _multiply(
     tma.store_wait(0)
 
 
-@gluon.jit(do_not_specialize=["tokens", "across", "whole", "band"])
+@gluon.jit(do_not_specialize=["tokens", "across", "whole"])
 def lora_fused_hopper_gemm(
-    shared: tma.tensor_descriptor, own_0: tma.tensor_descriptor, own_1: tma.tensor_descriptor, own_2: tma.tensor_descriptor, weight_0: tma.tensor_descriptor, weight_1: tma.tensor_descriptor, weight_2: tma.tensor_descriptor, lows: tma.tensor_descriptor,
-    packed: tma.tensor_descriptor, ranges_ptr: gl.tensor, bias_ptrs: tl.tuple, widths: tl.tuple, offsets: tl.tuple,
-    tokens: gl.tensor, across: gl.tensor, whole: gl.tensor, band: gl.tensor, HAS_BIAS: gl.constexpr,
-    BACKWARD: gl.constexpr, OVERLAP: gl.constexpr,
+    shared: tma.tensor_descriptor, own_0: tma.tensor_descriptor, own_1: tma.tensor_descriptor,
+    own_2: tma.tensor_descriptor, weight_0: tma.tensor_descriptor, weight_1: tma.tensor_descriptor,
+    weight_2: tma.tensor_descriptor, lows: tma.tensor_descriptor, packed: tma.tensor_descriptor,
+    ranges_ptr: gl.tensor, bias_ptrs: tl.tuple, widths: tl.tuple, offsets: tl.tuple, tokens: gl.tensor,
+    across: gl.tensor, whole: gl.tensor, HAS_BIAS: gl.constexpr, BACKWARD: gl.constexpr,
+    OVERLAP: gl.constexpr,
 ) -> None:  # fmt: skip
     """`shared` is x or its gradient, and `own` each sibling's output or its gradient.
 
     They are arguments of their own because Triton launches no descriptor that is inside a tuple.
     """
-    own, weights = (own_0,), (weight_0,)
+    own: tl.tuple = (own_0,)
+    weights: tl.tuple = (weight_0,)
     if own_1 is not None:
-        own, weights = own + (own_1,), weights + (weight_1,)  # noqa: RUF005
+        own += (own_1,)
+        weights += (weight_1,)
     if own_2 is not None:
-        own, weights = own + (own_2,), weights + (weight_2,)  # noqa: RUF005
+        own += (own_2,)
+        weights += (weight_2,)
     inputs, outs = own if BACKWARD else (shared,), (shared,) if BACKWARD else own
     layout: gl.constexpr = inputs[0].layout
     lefts = gl.allocate_shared_memory(shared.dtype, [_STAGES, _TILE, _DEPTH], layout)
@@ -222,7 +230,7 @@ def lora_fused_hopper_gemm(
         mbarrier.init(emptied.index(stage), count=2)
         mbarrier.init(loaded.index(stage), count=1)
     take_turn(OVERLAP)
-    ring, counts = (lefts, rights, emptied, loaded), (tokens, across, whole, band)
+    ring, counts = (lefts, rights, emptied, loaded), (tokens, across, whole)
     gl.warp_specialize(
         [
             (_multiply, (
@@ -240,13 +248,19 @@ def lora_fused_hopper_gemm(
     )  # fmt: skip
 
 
-@functools.cache
-def _layout(rows: int, length: int, dtype: torch.dtype) -> Any:
-    return gl.NVMMASharedLayout.get_default_for([rows, length], TRITON_DTYPES[dtype])
+def _fields(tensor: Tensor, rows: int, length: int) -> dict[str, Any]:
+    """Of a descriptor for tensors like this one, checked by Triton."""
+    layout = gl.NVMMASharedLayout.get_default_for([rows, length], TRITON_DTYPES[tensor.dtype])
+    return vars(TensorDescriptor.from_tensor(tensor, [rows, length], layout)) | {"base": None}
 
 
-def _described(tensor: Tensor, rows: int, length: int) -> Any:
-    return TensorDescriptor.from_tensor(tensor, [rows, length], _layout(rows, length, tensor.dtype))
+def _described(tensor: Tensor | None, fields: dict[str, Any]) -> TensorDescriptor | None:
+    """Triton's checks of nine descriptors take as long as a small GEMM."""
+    if tensor is None:
+        return None
+    descriptor = object.__new__(TensorDescriptor)
+    vars(descriptor).update(fields, base=tensor)
+    return descriptor
 
 
 class Gemm:
@@ -254,37 +268,35 @@ class Gemm:
 
     def __init__(
         self, widths: tuple[int, ...], offsets: tuple[int, ...], biases: Sequence[Tensor | None],
-        is_backward: bool, columns: Columns, band: int = 8,
+        is_backward: bool, columns: Columns,
     ) -> None:  # fmt: skip
-        tokens, card = columns.tokens, columns.card
-        across = sum(ceil_div(width, 2 * _HALF.value) for width in widths)
-        tiles = ceil_div(tokens, TILE) * across
-        rest = tiles % card.processors
-        whole = tiles - rest if 2 * rest <= card.processors else tiles
-        self._numbers, self._is_backward = (widths, offsets, tokens, across, whole, band), is_backward
+        across, whole, halves = gemm_tiles(widths, columns)
+        self._numbers, self._is_backward = (widths, offsets, columns.tokens, across, whole), is_backward
+        self._fields: list[dict[str, Any]] = []
         self._launcher = columns.launcher(
-            lora_fused_hopper_gemm, min(2 * tiles - whole, card.processors),
+            lora_fused_hopper_gemm, min(whole + halves, columns.card.processors), num_warps=4,
             HAS_BIAS=sum((bias is not None) << i for i, bias in enumerate(biases)), BACKWARD=is_backward,
-            num_warps=4,
         )  # fmt: skip
+
+    def _boxes(self, lows: Tensor) -> list[tuple[int, int]]:
+        """What TMA copies at a time, for each of the kernel's descriptors."""
+        # A narrow adapter takes a shorter step. One in TF32 has half the columns in a step's bytes.
+        short, half = min(block_for(lows.shape[2]), 2 * STEP // lows.itemsize), _HALF.value
+        read, written = (TILE, STEP), (TILE // 2, _SLICE.value)
+        if self._is_backward:
+            return [written, *[read] * 3, *[(STEP, half)] * 3, (TILE, short), (short, half)]
+        return [read, *[written] * 3, *[(half, STEP)] * 3, (TILE, short), (half, short)]
 
     def __call__(
         self, inputs: Sequence[Tensor], weights: Sequence[Tensor], biases: Sequence[Tensor | None],
         lows: Tensor, packed: Tensor, ranges: Tensor | None, outs: Sequence[Tensor],
     ) -> None:  # fmt: skip
-        tile, half, depth = _TILE.value, _HALF.value, _DEPTH.value
-        # A narrow adapter takes a shorter step. One in TF32 has half the columns in a step's bytes.
-        short = min(block_for(lows.shape[2]), 2 * depth // lows.itemsize)
-        lefts = [_described(each, tile, depth) for each in inputs]
-        targets = [_described(each, tile // 2, _SLICE.value) for each in outs]
-        if self._is_backward:
-            shared, own = targets[0], lefts
-            rights, last = [_described(w, depth, half) for w in weights], _described(packed, short, half)
-        else:
-            shared, own = lefts[0], targets
-            rights, last = [_described(w, half, depth) for w in weights], _described(packed, half, short)
+        shared, own = (outs[0], inputs) if self._is_backward else (inputs[0], outs)
         absent = [None] * (3 - len(weights))
+        tensors = (shared, *own, *absent, *weights, *absent, lows.flatten(0, 1), packed)
+        if not self._fields:
+            pairs = zip(tensors, self._boxes(lows), strict=True)
+            self._fields = [{} if each is None else _fields(each, *box) for each, box in pairs]
         self._launcher(
-            shared, *own, *absent, *rights, *absent, _described(lows.flatten(0, 1), tile, short), last, ranges,
-            filled(biases, dense=True), *self._numbers,
-        )  # fmt: skip
+            *map(_described, tensors, self._fields), ranges, filled(biases, dense=True), *self._numbers
+        )

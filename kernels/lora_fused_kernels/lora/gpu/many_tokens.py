@@ -49,7 +49,7 @@ class Lows:
         )  # fmt: skip
         self.options = {"HAS_GATE": flags_of(gates), "LOWS_PRECISION": _precision(columns, dtypes)}
         block_r = min(power_of_two(columns.own), 32)
-        block_t, self._workers = 512 // block_r, min(ceil_div(columns.window, block_r), 4)
+        block_t, self._workers = 512 // block_r, min(ceil_div(columns.own, block_r), 4)
         self._sum = columns.launcher(
             lora_fused_sum_lows, ceil_div(tokens, block_t) * columns.siblings * self._workers,
             **self.options, BLOCK_T=block_t, BLOCK_R=block_r,
@@ -70,8 +70,8 @@ class Shrink:
     """Forward, one input times each A. Backward, each sibling's gradient times its B."""
 
     def __init__(
-        self, inputs: Sequence[Tensor], matrices: Matrices, columns: Columns, factors: Factors, dtypes: Dtypes,
-        plan: tuning.TilePlan | None = None,
+        self, inputs: Sequence[Tensor], matrices: Matrices, columns: Columns, factors: Factors,
+        dtypes: Dtypes, plan: tuning.TilePlan | None = None,
     ) -> None:  # fmt: skip
         card, given, drops = columns.card, inputs[0].dtype, matrices.is_a and factors.seed is not None
         dtype, terms, precision = dtypes.adapters, 1, dot_precision(card, dtypes.out)
@@ -81,11 +81,10 @@ class Shrink:
         joined, self._drops = columns.siblings if matrices.is_a and not drops else 1, drops
         sizes = given.itemsize, dtype.itemsize * terms
         tiles, programs = plan or tuning.plan_shrink(columns, joined, *sizes, drops)
-        workers = min(ceil_div(columns.window * joined, tiles.width), 8)
+        workers = ceil_div(columns.own * joined, tiles.width)
         token_tiles, widths = ceil_div(columns.tokens, tiles.tokens), matrices.widths[::joined]
-        busy = token_tiles * min(ceil_div(columns.own * joined, tiles.width), workers)
         most = 1 if columns.is_sorted else tuning.MOST_PARTS // (columns.tokens * columns.window * joined)
-        wanted = max(1, min(programs // busy, most))
+        wanted = max(1, min(programs // (token_tiles * workers), most))
         span = ceil_div(sum(widths), wanted * tiles.depth) * tiles.depth
         if wanted <= len(widths):
             span = ceil_div(max(widths), tiles.depth) * tiles.depth
@@ -134,7 +133,7 @@ class Expand:
 
     def __init__(
         self, base: Base, matrices: Matrices, columns: Columns, factors: Factors, dtypes: Dtypes,
-        out_dtype: torch.dtype, plan: tuning.TilePlan | None = None,
+        out_dtype: torch.dtype,
     ) -> None:  # fmt: skip
         precision = _precision(columns, dtypes)
         widths = matrices.widths[:1] if matrices.is_a else matrices.widths
@@ -142,11 +141,12 @@ class Expand:
         self._is_backward, self._drops = matrices.is_a, matrices.is_a and factors.seed is not None
         self._packing = Packing(matrices, columns, dtypes.lows, precision, is_last=True)
         self._gemm = None
-        if plan is None and self._suits_gemm(base, columns, dtypes) and tuning.gemm_pays(base, columns):
+        depth = sum(each.shape[1] for each in base.inputs)
+        if self._suits_gemm(base, columns, dtypes) and tuning.gemm_pays(depth, widths, columns):
             from .hopper_gemm import Gemm
 
             self._gemm = Gemm(widths, matrices.offsets, base.biases, matrices.is_a, columns)
-        tiles, _ = plan or tuning.plan_expand(columns, dtypes.lows.itemsize, self._drops)
+        tiles = tuning.plan_expand(columns, dtypes.lows.itemsize, self._drops)
         across = sum(ceil_div(width, tiles.width) for width in widths)
         self._numbers = (
             matrices.widths, matrices.offsets, matrices.total, columns.tokens, columns.row_length,
@@ -203,12 +203,12 @@ class Gradient:
     """Of one matrix or bank for each sibling. For a narrow B, it may do the backward shrink on the way."""
 
     def __init__(
-        self, inputs: Sequence[Tensor], matrices: Matrices, columns: Columns, factors: Factors, dtypes: Dtypes,
-        shrinks: bool = False, plan: tuning.TilePlan | None = None,
+        self, inputs: Sequence[Tensor], matrices: Matrices, columns: Columns, factors: Factors,
+        dtypes: Dtypes, shrinks: bool = False, plan: tuning.TilePlan | None = None,
     ) -> None:  # fmt: skip
         tokens, room, self._drops = columns.tokens, columns.room, matrices.is_a and factors.seed is not None
         sizes = inputs[0].itemsize, dtypes.lows.itemsize
-        tiles, programs = plan or tuning.plan_gradient(columns, *sizes, self._drops, shrinks)
+        tiles, programs = plan or tuning.plan_gradient(columns, matrices.total, *sizes, self._drops, shrinks)
         across, blocks = matrices.tiles(tiles.width), ceil_div(room, tiles.depth)
         # A few slots may own nearly all tokens, but many slots fill the chip by themselves.
         chunks = max(1, programs // (across * blocks * ceil_div(columns.most_used, 8)))
@@ -216,8 +216,8 @@ class Gradient:
         pieces = ceil_div(tokens, chunk) + columns.slot_count - 1
         self._parts = (pieces, matrices.total, room) if chunk < tokens else None
         self._lows = Lows(matrices, columns, factors.gates, dtypes, tiles.width) if shrinks else None
-        common = (matrices.ranks, matrices.widths, matrices.offsets, matrices.total, tokens)
-        common += (columns.row_length, chunk, room)
+        sizes_and_offsets = (matrices.ranks, matrices.widths, matrices.offsets, matrices.total)
+        common = (*sizes_and_offsets, tokens, columns.row_length, chunk, room)
         self._first_numbers = (*common, across, blocks)
         self._last_numbers = (
             tuple(each.stride(0) for each in inputs), matrices.strides if shrinks else None,
@@ -225,6 +225,7 @@ class Gradient:
         )  # fmt: skip
         self._gradient = columns.launcher(
             lora_fused_gradient, pieces * across * blocks, IS_A=matrices.is_a,
+            BY_ROW=columns.is_routed and not tuning.has_short_rows(columns),
             SLOTS=max(power_of_two(columns.slot_count), 32), PRECISION=_precision(columns, dtypes),
             BLOCK_T=tiles.tokens, BLOCK_N=tiles.width, BLOCK_R=tiles.depth, num_warps=tiles.warps,
             num_stages=tiles.stages,
@@ -242,7 +243,7 @@ class Gradient:
     ) -> Tensor | None:  # fmt: skip
         """It fills `outs`, and returns the backward shrink's result if it did that."""
         parts = lows.new_empty(self._parts, dtype=torch.float32) if self._parts else None
-        low_parts = self._lows and lows.new_empty(self._lows.parts, dtype=torch.float32)
+        low_parts = lows.new_empty(self._lows.parts, dtype=torch.float32) if self._lows else None
         first = (tuple(outs), factors.kept_scales(), parts, bounds)
         self._gradient(
             *first, *self._first_numbers, tuple(inputs), lows, order, layout.places,

@@ -43,55 +43,55 @@ def rounded(values: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr) -> 
     return values.to(DTYPE)
 
 
-@triton.jit(do_not_specialize=["tokens", "row_length", "stack", "slot_count", "capacity", "spacing"])
+@triton.jit(
+    do_not_specialize=["tokens", "row_length", "stack", "slot_count", "capacity", "spacing", "scanned"]
+)
 def lora_fused_lay_out(
     slots_ptr: tl.tensor, order_ptr: tl.tensor, places_ptr: tl.tensor, ranges_ptr: tl.tensor,
     sources: tl.tuple, ranks: tl.tuple, tokens: tl.tensor, row_length: tl.tensor, stack: tl.tensor,
-    slot_count: tl.tensor, capacity: tl.tensor, spacing: tl.tensor,
-    SIBLINGS: tl.constexpr, WIDE: tl.constexpr, SLOTS: tl.constexpr, TILES: tl.constexpr,
+    slot_count: tl.tensor, capacity: tl.tensor, spacing: tl.tensor, scanned: tl.tensor,
+    SIBLINGS: tl.constexpr, WIDE: tl.constexpr, SLOTS: tl.constexpr, SCAN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program gives the slots in use their columns, at least `spacing` apart, and the tiles theirs."""
+    """Gives the slots in use their columns, at least `spacing` apart. Each program does so for its own tile.
+
+    In use are the slots that the first `scanned` entries name, or all if that is 0.
+    """
     take_turn(OVERLAP)
-    slot, entries = tl.arange(0, SLOTS), tokens // row_length * stack
-    own, exists = places_ptr + slot * FIELDS, slot < slot_count
-    tl.store(own + START, 0, exists)
-    tl.debug_barrier()
-    for first in range(0, entries, TILES * TILE):
-        index = first + tl.arange(0, TILES * TILE)
-        named = slot_at(slots_ptr, index, index < entries, slot_count)
-        tl.store(places_ptr + named * FIELDS + START, 1, named >= 0)
-    tl.debug_barrier()
-    wanted = tl.where(tl.load(own + START, exists, 0) != 0, slot, -1)
-    rank = tl.zeros((SLOTS,), tl.int32)
+    tile, slot = tl.program_id(0), tl.arange(0, SLOTS)
+    existing, rank = tl.where(slot < slot_count, slot, -1), tl.zeros((SLOTS,), tl.int32)
     for sibling in tl.static_range(SIBLINGS):
-        entry = entry_of(sibling, wanted, len(sources) // SIBLINGS)
-        rank = tl.maximum(rank, rank_of(sources, ranks, entry, wanted, WIDE))
-    width, is_used = tl.cdiv(rank, GRANULE) * GRANULE, (rank > 0).to(tl.int32)
+        entry = entry_of(sibling, existing, len(sources) // SIBLINGS)
+        rank = tl.maximum(rank, rank_of(sources, ranks, entry, existing, WIDE))
+    position = tile * TILE + tl.arange(0, TILE)
+    row = token_at(order_ptr, position, position < tokens, row_length) // row_length
+    lowest, highest = tl.full((TILE,), SLOTS, tl.int32), tl.full((TILE,), -1, tl.int32)
+    for layer in range(stack):
+        own = slot_at(slots_ptr, row * stack + layer, position < tokens, slot_count)
+        lowest, highest = tl.minimum(lowest, tl.where(own < 0, SLOTS, own)), tl.maximum(highest, own)
+    is_named = tl.zeros((SLOTS,), tl.int32) + (scanned == 0).to(tl.int32)
+    for first in range(0, scanned, SCAN):
+        index = first + tl.arange(0, SCAN)[None, :]
+        is_named |= tl.max((tl.load(slots_ptr + index, index < scanned, -1) == slot[:, None]).to(tl.int32), 1)
+
+    is_used = (rank > 0).to(tl.int32) * is_named
+    width = tl.cdiv(rank, GRANULE) * GRANULE * is_used
     room = tl.maximum(width, spacing) * is_used
-    start, place, count = tl.cumsum(room) - room, tl.cumsum(is_used) - 1, tl.sum(is_used)
-    # A step of the GEMM may reach past an adapter's end, and must find finite values there.
-    stop = tl.minimum(start + width + STEP - GRANULE, tl.where(place == count - 1, capacity, start + room))
-    tl.debug_barrier()
-    tl.store(own + START, start * is_used, exists)
-    tl.store(own + END, (start + width) * is_used, exists)
-    tl.store(own + STOP, stop, exists)
-    tl.store(places_ptr + place * FIELDS + USED, slot, rank > 0)
-    tl.store(places_ptr + slot_count * FIELDS + USED, count)
-    tl.debug_barrier()
-    for first in range(0, tl.cdiv(tokens, TILE), TILES):
-        tile = first + tl.arange(0, TILES)
-        position = tile[:, None] * TILE + tl.arange(0, TILE)[None, :]
-        row = token_at(order_ptr, position, position < tokens, row_length) // row_length
-        low, high = tl.zeros((TILES, TILE), tl.int32) + capacity, tl.zeros((TILES, TILE), tl.int32)
-        for layer in range(stack):
-            theirs = slot_at(slots_ptr, row * stack + layer, position < tokens, slot_count)
-            their_start, their_end = columns_of(places_ptr, theirs)
-            low = tl.minimum(low, tl.where(their_end > 0, their_start, capacity))
-            high = tl.maximum(high, their_end)
-        highest = tl.max(high, 1)
-        tl.store(ranges_ptr + tile * 2, tl.minimum(tl.min(low, 1), highest), tile * TILE < tokens)
-        tl.store(ranges_ptr + tile * 2 + 1, highest, tile * TILE < tokens)
+    start = tl.cumsum(room) - room
+    is_here = (width > 0) & (tl.min(lowest) <= slot) & (slot <= tl.max(highest))
+    high = tl.max(tl.where(is_here, start + width, 0))
+    tl.store(ranges_ptr + tile * 2, tl.min(tl.where(is_here, start, high)))
+    tl.store(ranges_ptr + tile * 2 + 1, high)
+    if tile == 0:
+        place, count = tl.cumsum(is_used) - 1, tl.sum(is_used)
+        # A step of the GEMM may reach past an adapter's end, and must find finite values there.
+        limit = tl.where(place == count - 1, capacity, start + room)
+        fields, exists = places_ptr + slot * FIELDS, slot < slot_count
+        tl.store(fields + START, start, exists)
+        tl.store(fields + END, start + width, exists)
+        tl.store(fields + STOP, tl.minimum(start + width + STEP - GRANULE, limit), exists)
+        tl.store(places_ptr + place * FIELDS + USED, slot, width > 0)
+        tl.store(places_ptr + slot_count * FIELDS + USED, count)
 
 
 @triton.jit(do_not_specialize=["slot_count", "lanes"])

@@ -1,12 +1,14 @@
 """A projection that does not train: choosing its launches, once for each kind of call."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from ...gpu.hardware import Hardware, dot_precision, hardware
 from ...gpu.launching import kinds_of, run_planned, within_limits
 from ..problem import Projection
-from . import tuning
+from . import by_library, tuning
 from .few_tokens import FewTokens
 from .many_tokens import ManyTokens
 from .wide_adapter import Columns, Matrices
@@ -31,9 +33,12 @@ def project(p: Projection) -> list[Tensor]:
     return run_planned((project, kind), card, lambda card: _planned(p, card), lambda launches: launches(p))
 
 
-def _planned(p: Projection, card: Hardware) -> FewTokens | ManyTokens:
+def _planned(p: Projection, card: Hardware) -> Callable[[Projection], list[Tensor]]:
     columns = Columns(Matrices.in_projection(p, is_a=True), len(p.x), p.slots, None, p.x.device, card)
-    if tuning.packing_pays(p, columns):
+    way = tuning.choose_way(p, columns)
+    if way is tuning.Way.LIBRARY:
+        return by_library.project
+    if way is tuning.Way.PACKED:
         return ManyTokens(p, columns)
     return FewTokens(p, tuning.plan_projection(p, card), card)
 

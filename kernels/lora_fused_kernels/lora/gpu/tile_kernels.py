@@ -1,8 +1,9 @@
 """The two halves of the wide adapter (`packing_kernels.py`), for tiles of many tokens.
 
-A backward pass uses them too, with A and B exchanged. The rank-sized products are lows[sibling, token, window],
-where a column lies at its number modulo the window. With an `order`, a tile's adapters share the window, and a
-token reads and writes only its own columns. Sums across programs are left as parts, added in a fixed order.
+A backward pass uses them too, with A and B exchanged. The rank-sized products are lows[sibling, token,
+window], where a column lies at its number modulo the window. With an `order`, a tile's adapters share the
+window, and a token reads and writes only its own columns. Sums across programs are left as parts, added in a
+fixed order.
 """
 
 import triton
@@ -207,14 +208,14 @@ def lora_fused_sum_lows(
 
 @triton.jit(do_not_specialize=[*_COUNTS, "tiles"])
 def lora_fused_tile_expand(
-    out_ptrs: tl.tuple, addend_ptrs: tl.tuple, bias_ptrs: tl.tuple, lows_ptr: tl.tensor, packed_ptr: tl.tensor,
-    slots_ptr: tl.tensor, order_ptr: tl.tensor, places_ptr: tl.tensor, ranges_ptr: tl.tensor,
-    seed_ptr: tl.tensor, thresholds: tl.tuple, widths: tl.tuple, offsets: tl.tuple, total: tl.tensor,
-    tokens: tl.tensor, row_length: tl.tensor, slot_count: tl.tensor, capacity: tl.tensor, window: tl.tensor,
-    tiles: tl.tensor, HAS_BIAS: tl.constexpr, IS_A: tl.constexpr, PRECISION: tl.constexpr,
+    out_ptrs: tl.tuple, addend_ptrs: tl.tuple, bias_ptrs: tl.tuple, lows_ptr: tl.tensor,
+    packed_ptr: tl.tensor, slots_ptr: tl.tensor, order_ptr: tl.tensor, places_ptr: tl.tensor,
+    ranges_ptr: tl.tensor, seed_ptr: tl.tensor, thresholds: tl.tuple, widths: tl.tuple, offsets: tl.tuple,
+    total: tl.tensor, tokens: tl.tensor, row_length: tl.tensor, slot_count: tl.tensor, capacity: tl.tensor,
+    window: tl.tensor, tiles: tl.tensor, HAS_BIAS: tl.constexpr, IS_A: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out = addend + bias + (low @ matrix) * mask. With B each sibling has an output; with A they share one."""
+    """out = addend + bias + (low @ matrix) * mask. Each B has an output of its own, and the As share one."""
     take_turn(OVERLAP)
     own, across = sibling_of(tl.program_id(0) % tiles, widths, len(out_ptrs), BLOCK_N)
     token, inside = _tile_of_tokens(order_ptr, tl.program_id(0) // tiles, tokens, row_length, BLOCK_T)

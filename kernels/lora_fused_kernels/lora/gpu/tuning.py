@@ -1,18 +1,20 @@
-"""Which launches a call gets, and their fixed tile sizes, from sweeps on an H100 and an H200 (`benchmarks/tune.py`)."""
+"""Which launches a call gets, and their tile sizes, from sweeps on an H100 and an H200 (`benchmarks/`)."""
 
-from typing import TYPE_CHECKING, NamedTuple
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from ...gpu.hardware import Hardware, Tiles, block_for, ceil_div, fit
 from ...routing import TILE_TOKENS
-from ..columns import MOST_MIXED
+from ..columns import MOST_MIXED, TILE
 from ..problem import Projection
+from . import by_library
 from .wide_adapter import Columns
 
-if TYPE_CHECKING:
-    from .many_tokens import Base
-
+GEMM_WIDTH = 256
+_DEEP = 2048  # past this, a sum takes longer than the launches around it
 MOST_PARTS = 2**23  # numbers in the parts of a shrink
 MOST_JOINT_RANK = 32  # past it, the parts of a backward shrink are as large as the gradient that they spare
 
@@ -25,12 +27,12 @@ class Plan(NamedTuple):
     gemm: Tiles | None  # None leaves the base to cuBLAS
 
 
-def _tiles_for_few_tokens(p: Projection, card: Hardware) -> Tiles:
+def _tiles_for_few_tokens(p: Projection, card: Hardware) -> Tiles | None:
     """Reading the weight is the whole cost."""
     block_t, depth = block_for(p.x.shape[0]), p.x.shape[1]
     waves = sum(p.widths) / 64 / card.processors  # of tiles that are 64 wide
     if waves < 0.25:
-        return Tiles(block_t, 16, 256, 2, 4)
+        return None if block_t > 32 and depth > _DEEP else Tiles(block_t, 16, 256, 2, 4)
     if waves <= 0.5:  # half the chip must keep the memory busy
         lone = most_groups(p) == 1 and block_t <= 32
         return Tiles(block_t, 64, 256, 4, 4) if lone and depth > 8192 else Tiles(block_t, 64, 128, 4, 6)
@@ -41,11 +43,13 @@ def _tiles_for_few_tokens(p: Projection, card: Hardware) -> Tiles:
 
 def _tiles_for_one_wave(p: Projection, card: Hardware) -> Tiles | None:
     """The smallest tiles that all run at once. Past that, and on deep sums, cuBLAS is faster."""
-    depth = p.x.shape[1]
+    tokens, depth = p.x.shape
+    if tokens > 128 and depth > _DEEP and p.siblings == 1:
+        return None
     choices = [(Tiles(64, 64, 128, 4, 5), 1)]
     if depth <= 4096:
-        waves = 2 if depth <= 2048 and p.siblings > 1 else 1  # a draw on the card, with fewer launches
-        choices += [(Tiles(128, 64, 64, 4, 6), 1), (Tiles(128, 128, 64, 8, 4), waves)]
+        waves = 2 if depth <= _DEEP and p.siblings > 1 else 1  # a draw on the card, with fewer launches
+        choices += [(Tiles(128, 64, 64, 4, 6), 1), (Tiles(128, 128, 64, 8, 6 if depth > _DEEP else 4), waves)]
     fitting = (tiles for tiles, waves in choices if gemm_programs(p, tiles) <= waves * card.processors)
     return next(fitting, None)
 
@@ -75,39 +79,75 @@ def plan_projection(p: Projection, card: Hardware) -> Plan:
     if tokens > 2048:
         tiles, programs, splits = Tiles(block_t, 128, 128, 4, 4), 1, 0
     elif gemm is None:
-        tiles, programs, splits = Tiles(block_t, 256, 256, 4, 3), card.processors * (1 + (tokens > 256)), 8
+        tiles, programs = Tiles(block_t, 128, 256, 4, 3), card.processors * (1 + (tokens > 256))
+        splits = 16 if tokens <= 256 and depth > 8192 and max(p.ranks) <= 16 else 8
     else:
         # These run beside the GEMM, and slow it where they crowd its processors.
         groups = most_groups(p) * ceil_div(tokens, block_t)
         programs = min(max(8 * groups * p.siblings, card.processors // 4), card.processors)
+        if tokens > 128 and depth > _DEEP:
+            programs = min(programs, max(card.processors - gemm_programs(p, gemm), card.processors // 4))
         deep = groups == 1 or block_t == 16
         tiles, splits = (Tiles(block_t, 256, 256, 4, 3), 8) if deep else (Tiles(block_t, 256, 128, 4, 4), 4)
 
     block_r = block_for(max(p.ranks))
-    is_one_block = p.stack == 1 and block_r <= (32 if p.tables else 64)
+    is_one_block = p.stack == 1 and block_r <= 64
     if not is_one_block:
-        block_r = min(block_r, 32)
+        block_r = min(block_r, 32 if splits > 4 else 64)  # all of a block's parts are in flight at once
         if gemm is not None:
             programs = min(programs * p.stack * ceil_div(max(p.ranks), block_r), 2 * card.processors)
     itemsize = max(dtype.itemsize for dtype in (p.adapter_dtype, p.x.dtype, *p.stored_dtypes))
-    width = min(tiles.width, block_for(max(p.widths)), 4096 // block_r)
+    width = min(tiles.width, block_for(max(p.widths)), 4096 // block_r if is_one_block else 128)
     tiles = tiles._replace(width=width, depth=min(tiles.depth, block_for(depth)))
     tiles = fit(tiles, (block_t + block_r) * itemsize, card.shared_memory)
     splits = min(splits, ceil_div(depth, tiles.depth))
     return Plan(tiles, block_r, programs, splits if splits > 1 else int(not is_one_block), gemm)
 
 
-def packing_pays(p: Projection, columns: Columns) -> bool:
-    """Whether the tokens are many enough to repay copying their adapters."""
-    if p.x.stride(1) != 1 or (columns.is_mixed and columns.window > MOST_MIXED):
-        return False
-    if columns.is_routed and columns.capacity > columns.tokens:
-        return False
-    return columns.tokens > 1024 or (columns.tokens > 128 and columns.tokens * columns.own >= 2**15)
+def gemm_tiles(widths: Sequence[int], columns: Columns) -> tuple[int, int, int]:
+    """Of the Hopper GEMM: tiles across, whole tiles, and halves, which a last wave takes if they all fit."""
+    across = sum(ceil_div(width, GEMM_WIDTH) for width in widths)
+    tiles, processors = ceil_div(columns.tokens, TILE) * across, columns.card.processors
+    halved = tiles % processors if 2 * (tiles % processors) <= processors else 0
+    return across, tiles - halved, 2 * halved
 
 
-def gemm_pays(base: "Base", columns: Columns) -> bool:
-    return True
+def gemm_pays(depth: int, widths: Sequence[int], columns: Columns) -> bool:
+    """Over an expand and cuBLAS, which fills the chip better. Times are in one tile's multiply-adds."""
+    (_, whole, halves), processors = gemm_tiles(widths, columns), columns.card.processors
+    waves = ceil_div(whole, processors) + 0.55 * bool(halves)
+    full_waves = columns.tokens * sum(widths) / (TILE * GEMM_WIDTH * processors)
+    drift = 1.08 if depth > 16384 else 1  # over a long sum, tiles fall out of step and miss in L2
+    output_pass = launch = 350
+    apart = full_waves * (1.03 * depth + 2 * columns.own + output_pass) + launch * columns.siblings
+    return columns.card.has_gluon_gemm and waves * (depth * drift + columns.own) < apart
+
+
+class Way(enum.Enum):
+    IN_PLACE = enum.auto()
+    PACKED = enum.auto()
+    LIBRARY = enum.auto()
+
+
+def choose_way(p: Projection, columns: Columns) -> Way:
+    """For a projection that does not train. Packing costs launches, which siblings and stacks share."""
+    tokens, depth = p.x.shape
+    is_too_wide = columns.capacity > tokens or (columns.is_mixed and columns.window > MOST_MIXED)
+    if tokens <= 64 or p.x.stride(1) != 1 or (columns.is_routed and is_too_wide):
+        return Way.IN_PLACE
+    if tokens * columns.own < (2**15 if columns.is_routed else 2**14):
+        return Way.IN_PLACE
+    is_narrow, is_shared = columns.own <= 32, p.siblings * p.stack > 1
+    if is_narrow and columns.is_mixed and not is_shared:
+        return Way.IN_PLACE
+    is_worth_it = is_shared or tokens * p.widths[0] >= (2**23 if is_narrow else 2**25)
+    if is_worth_it and p.weights and gemm_pays(depth, p.widths, columns):
+        return Way.PACKED
+    if is_narrow:
+        return Way.PACKED if is_worth_it and tokens > 1024 else Way.IN_PLACE
+    if p.stack == 1 and by_library.suits(p):
+        return Way.LIBRARY
+    return Way.PACKED if is_worth_it or tokens > 512 else Way.IN_PLACE
 
 
 class TilePlan(NamedTuple):
@@ -116,26 +156,53 @@ class TilePlan(NamedTuple):
 
 
 def plan_shrink(columns: Columns, joined: int, input_size: int, matrix_size: int, drops: bool) -> TilePlan:
-    """The tiles' width is along the rank."""
-    block_r = min(block_for(columns.own * joined), 128)
-    tiles = Tiles(64, block_r, 64 if drops else 128, 4, 4) if block_r <= 64 else Tiles(128, 128, 64, 8, 4)
+    """The tiles' width is along the rank. Tokens with unlike adapters need several adapters' columns."""
+    block_r = min(
+        block_for(min(columns.capacity, columns.own * (4 if columns.is_mixed else 1)) * joined), 128
+    )
+    if drops:
+        tiles, waves = Tiles(64, block_r, 64, 4, 4), 4 if block_r <= 32 else 2
+    elif block_r * matrix_size <= 128:
+        tiles, waves = Tiles(64, block_r, 128, 4, 5), 1
+    else:
+        tiles, waves = Tiles(128, block_r, 64, 8, 4 if block_r == 128 else 5), 1
     tiles = fit(tiles, tiles.tokens * input_size + block_r * matrix_size, columns.card.shared_memory)
-    return TilePlan(tiles, 2 * columns.card.processors)
+    return TilePlan(tiles, waves * columns.card.processors)
 
 
-def plan_expand(columns: Columns, size: int, drops: bool) -> TilePlan:
+def plan_expand(columns: Columns, size: int, drops: bool) -> Tiles:
     """The tiles' depth is along the rank."""
-    tiles = Tiles(64, 64 if drops else 128, min(block_for(columns.own), 64), 4, 2)
-    return TilePlan(fit(tiles, (tiles.tokens + tiles.width) * size, columns.card.shared_memory), 0)
+    tiles = Tiles(64, 128, min(block_for(columns.own), 64), 4, 1 if drops else 2)
+    if size > 2 and columns.own > 32 and not drops:
+        tiles = Tiles(128, 128, 32, 8, 3)
+    return fit(tiles, (tiles.tokens + tiles.width) * size, columns.card.shared_memory)
 
 
-def plan_gradient(columns: Columns, input_size: int, size: int, drops: bool, shrinks: bool) -> TilePlan:
+def has_short_rows(columns: Columns) -> bool:
+    return columns.is_routed and columns.row_length < 256
+
+
+def plan_gradient(
+    columns: Columns, width: int, input_size: int, size: int, drops: bool, shrinks: bool
+) -> TilePlan:
     """The tiles' depth is along the rank, and the loop along their tokens."""
     block_r = min(block_for(columns.room), 128 if size == 2 else 64)
-    block_n = 256 if shrinks and size == 2 else 64 if drops or size > 2 else 128
-    looped = Tiles(block_r, block_n, 64, 8 if block_r * block_n > 8192 else 4, 4)
-    looped = fit(looped, block_n * max(input_size, size) + block_r * size, columns.card.shared_memory)
-    return TilePlan(looped._replace(tokens=looped.depth, depth=block_r), 2 * columns.card.processors)
+    if drops or size > 2:
+        block_t, block_n, stages, waves = 64, 64, 4, 4
+    elif shrinks:  # the wider its tiles, the fewer its parts
+        block_t, block_n, stages, waves = (
+            (64, 512, 3, 1) if width > 16384 and block_r == 16 else (64, 256, 4, 1)
+        )
+    elif block_r == 64 or has_short_rows(columns):
+        block_t, block_n, stages, waves = 128, 64, 3, 2
+    elif block_r == 128 or columns.is_routed:
+        block_t, block_n, stages, waves = 64, 128, 4, 1
+    else:
+        block_t, block_n, stages, waves = 64, 128, 3, 2
+    per_token = block_n * max(input_size, size) + block_r * size
+    looped = Tiles(0, block_n, block_t, 8 if block_n == 512 else 4, stages)
+    looped = fit(looped, per_token, columns.card.shared_memory)
+    return TilePlan(looped._replace(tokens=looped.depth, depth=block_r), waves * columns.card.processors)
 
 
 def gather_tiles(tokens: int, width: int, depth: int, itemsize: int, card: Hardware) -> Tiles:

@@ -1,4 +1,4 @@
-"""Launches that make the wide adapter (`packing_kernels.py`): where each adapter's columns are, and the copy."""
+"""Launches that make the wide adapter (`packing_kernels.py`): each adapter's columns, and the copy."""
 
 import itertools
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ from ..columns import TILE, padded
 from ..problem import Projection
 from . import packing_kernels as kernels
 from .operands import strides_of
+
+_MOST_TO_SCAN = 256  # with more rows, finding the idle slots would take longer than packing them
 
 
 class Matrices(NamedTuple):
@@ -97,10 +99,12 @@ class Columns:
         self._numbers = (
             matrices.ranks, tokens, self.row_length, self.stack, self.slot_count, self.capacity,
             self.room if self.window < needed and not self.is_mixed else 0,
+            slots.numel() if slots.numel() <= max(self.slot_count, _MOST_TO_SCAN) else 0,
         )  # fmt: skip
+        block = max(power_of_two(self.slot_count), 32)
         self._lay_out = self.launcher(
-            kernels.lora_fused_lay_out, 1, SIBLINGS=self.siblings, WIDE=matrices.wide,
-            SLOTS=max(power_of_two(self.slot_count), 32), TILES=32, num_warps=16,
+            kernels.lora_fused_lay_out, ceil_div(tokens, TILE), SIBLINGS=self.siblings, WIDE=matrices.wide,
+            SLOTS=block, SCAN=max(1024 // block, 1),
         )  # fmt: skip
 
     def launcher(self, kernel: Any, programs: int, **options: Any) -> Launcher:
