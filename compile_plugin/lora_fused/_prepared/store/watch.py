@@ -14,13 +14,10 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..._compat import dynamo, eager, xla
-from ..._compat.tensor_words import Sweep
 
 Key = TypeVar("Key", bound=Hashable)
 Probe = Callable[[Any], Hashable]
 Gate = Callable[[], int] | None
-
-_LEAST_TO_SWEEP = 32  # tensors; fewer are quicker to probe
 
 # Whoever finds a storage written flags it anew, and notes that here for its other watchers.
 _writes: weakref.WeakKeyDictionary[object, dict[str, int]] = weakref.WeakKeyDictionary()
@@ -46,11 +43,6 @@ def _hooks_made() -> int:
     return RemovableHandle.next_id
 
 
-def _swept() -> int:
-    """A snapshot of many tensors has its `Sweep` count in place of this."""
-    return next(_serial)
-
-
 def _never_the_same(_: object) -> int:
     return next(_serial)
 
@@ -63,7 +55,6 @@ class Snapshot:
         self._seen: dict[tuple[Probe, Gate], list[Hashable]] = defaultdict(list)
         self._digests: dict[tuple[Probe, Gate], int] = {}
         self._counts: dict[Gate, int] = {}  # when it was last found to hold
-        self._sweep: Callable[[], int] | None = None
         for part in parts:
             self.include(part)
 
@@ -75,18 +66,12 @@ class Snapshot:
     def holds(self) -> bool:
         self._digests = self._digests or {key: hash(tuple(seen)) for key, seen in self._seen.items()}
         counts: dict[Gate, int] = {gate: gate() for gate in (_hooks_made, _writes_noted)}
-        self._sweep = self._sweep or self._new_sweep()
-        counts[_swept] = self._sweep()
         for (probe, gate), items in self._items.items():
             is_needed = gate is None or counts[gate] != self._counts.get(gate)
             if is_needed and hash(tuple(map(probe, items))) != self._digests[probe, gate]:
                 return False
         self._counts = counts
         return True
-
-    def _new_sweep(self) -> Callable[[], int]:
-        tensors = self._items.get((eager.version_of, _swept), ())
-        return Sweep(tensors).count if len(tensors) >= _LEAST_TO_SWEEP else _swept
 
     def _note(self, item: object, *probes: Probe, gate: Gate = None) -> None:
         for probe in probes:
@@ -132,9 +117,7 @@ class Snapshot:
     def contents(self, owner: nn.Module, *tensors: Tensor) -> None:
         """Where they lie and what they hold. If a write might not show, they count as changed."""
         for tensor in tensors:
-            is_dense = eager.owns_memory(tensor) and tensor.device.type != "xla"
-            gate = _swept if is_dense and not tensor.is_inference() else None
-            self._note(tensor, *[eager.version_of] * (not tensor.is_inference()), gate=gate)
+            self._note(tensor, *[eager.version_of] * (not tensor.is_inference()))
             if tensor.device.type == "xla":
                 self.addresses(tensor)
             elif eager.is_under_fsdp(
@@ -149,14 +132,13 @@ class Snapshot:
                 if not eager.mark_unwritten(tensor) or (tensor.is_leaf and tensor.grad is not None):
                     self._note(tensor, _never_the_same)
                 else:
-                    self._note(tensor, eager.is_unwritten(), eager.storage_address(), gate=gate)
+                    self._note(tensor, eager.is_unwritten(), eager.storage_address())
                     self.dicts(writes, gate=_writes_noted)
 
     def forgive_reads(self) -> None:
         """Handing an address to a kernel counts as a write, so this follows each call."""
         is_unwritten = eager.is_unwritten()
-        tensors = itertools.chain(*(self._items.get((is_unwritten, gate), ()) for gate in (None, _swept)))
-        for tensor in itertools.filterfalse(is_unwritten, tensors):
+        for tensor in itertools.filterfalse(is_unwritten, self._items.get((is_unwritten, None), ())):
             eager.mark_unwritten(tensor)
 
 
