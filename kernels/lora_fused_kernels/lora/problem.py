@@ -117,36 +117,3 @@ _SCHEMA_TYPES: dict[object, str] = {
 }
 # The fields, as the arguments in an op's schema.
 ARGUMENTS = ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in Projection.__annotations__.items())
-
-
-class Factors(NamedTuple):
-    """What multiplies a training projection between x and B. Each list has an item for each sibling."""
-
-    scales: Sequence[float]
-    gates: Sequence[Tensor | None]
-    rates: Sequence[float]
-    seed: Tensor | None  # of the dropout masks
-
-    def kept_scales(self) -> tuple[float, ...]:
-        return tuple([scale / (1 - rate) for scale, rate in zip(self.scales, self.rates, strict=True)])
-
-
-class Needs(NamedTuple):
-    """Which gradients a backward pass makes."""
-
-    x: bool
-    a: bool
-    b: bool
-    gates: bool
-
-
-class Gradients(NamedTuple):
-    """None or empty where they are not needed."""
-
-    x: Tensor | None
-    a: Sequence[Tensor]
-    b: Sequence[Tensor]
-    ungated: Tensor | None  # of the rank-sized products, before their scales and gates
-
-    def flat(self) -> list[Tensor]:
-        return [each for each in (self.x, *self.a, *self.b, self.ungated) if each is not None]
