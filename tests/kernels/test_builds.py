@@ -58,7 +58,7 @@ def build_everything(name):
     from lora_problems import by_address, projection
 
     built = pretend(name)
-    tuning.gemm_pays = lambda *_: True
+    tuning.gemm_pays = lambda depth, widths, columns: columns.card.has_gluon_gemm
     slots = torch.zeros(4, dtype=torch.int32)
     routing.route(slots.long(), slots > 0, 3, -3, wrap=True, what="token")
     routing.group_rows(slots)

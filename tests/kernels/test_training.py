@@ -109,6 +109,12 @@ def test_a_nan_stays_with_its_adapter(row_length):
     ] * 2
 
 
+def test_empty_routings_and_adapters_are_left_to_pytorch():
+    p = projection()
+    assert not training.suits(projection(tokens=0))
+    assert not training.suits(p._replace(a=[a[:, :0] for a in p.a]))
+
+
 def test_a_row_without_an_adapter_keeps_its_addend():
     p = projection(tokens=30, row_length=15, widths=(24,), start="addend")
     p.slots.copy_(torch.tensor([0, -1]))

@@ -24,6 +24,9 @@ from .reference import gate_for_each_token
 
 def suits(p: Projection) -> bool:
     """Adapters that rows choose among share one dropout mask, so they must share its rate."""
+    sizes = (*p.ranks, *(() if p.slots is None else p.slots.shape))
+    if any(statically_known_true(size == 0) for size in sizes):
+        return False
     rates = (p.dropouts[own.start : own.stop] for own in map(p.entries, range(p.siblings)))
     return p.slots is None or all(len(set(own)) <= 1 for own in rates)
 

@@ -159,7 +159,7 @@ class Expand:
         )  # fmt: skip
 
     def _suits_gemm(self, base: Base, columns: Columns, dtypes: Dtypes) -> bool:
-        if not columns.card.has_gluon_gemm or not base.weights or columns.is_sorted or self._drops:
+        if not base.weights or columns.is_sorted or self._drops:
             return False
         if self._is_backward and dtypes.lows == torch.float32:  # TF32 takes no transposed operand
             return False
