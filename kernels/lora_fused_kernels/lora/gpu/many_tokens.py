@@ -81,7 +81,8 @@ class Shrink:
         joined, self._drops = columns.siblings if matrices.is_a and not drops else 1, drops
         sizes = given.itemsize, dtype.itemsize * terms
         tiles, programs = plan or tuning.plan_shrink(columns, joined, *sizes, drops)
-        workers = ceil_div(columns.own * joined, tiles.width)
+        # Only the device knows a table's ranks, so its programs are not shared out by those.
+        workers = 1 if matrices.wide is not None else ceil_div(columns.own * joined, tiles.width)
         token_tiles, widths = ceil_div(columns.tokens, tiles.tokens), matrices.widths[::joined]
         most = 1 if columns.is_sorted else tuning.MOST_PARTS // (columns.tokens * columns.window * joined)
         wanted = max(1, min(programs // (token_tiles * workers), most))
