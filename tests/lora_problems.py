@@ -59,6 +59,11 @@ def projection(
     )
 
 
+def with_slots(p, *slots):
+    slots = torch.tensor(slots, dtype=torch.int32, device=p.x.device)
+    return p._replace(slots=slots, order=slots.argsort().int())
+
+
 def by_address(p, ranks, narrow=None, scales=(1.0, 2.0, 4.0)):
     """A banked projection whose slots are cut to these ranks, the same through tables, and those tables.
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from lora_fused_kernels.lora import projection as op
-from lora_problems import by_address, expected, projection
-from support import DEVICE, ints, rms_error
+from lora_problems import by_address, expected, projection, with_slots
+from support import DEVICE, rms_error
 
 
 def in_place(p):
@@ -46,7 +46,7 @@ def check(run, slots=None, stored=None, stack=0, **settings):
     """`stored` puts the adapters into tables, and each row then uses up to `stack` of them."""
     p = projection(**settings)
     if slots is not None:
-        p = p._replace(slots=ints(*slots).int(), order=ints(*slots).argsort().int())
+        p = with_slots(p, *slots)
     if run in (on_triton, in_place, packed):
         p = p._replace(b_biases=[None] * len(p.a))  # the op adds these itself
         if DEVICE == "cpu" and torch.bfloat16 in (p.out_dtype, p.adapter_dtype):

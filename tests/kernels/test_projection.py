@@ -6,7 +6,7 @@ import torch
 from lora_fused_kernels.lora import projection as op
 from lora_fused_kernels.lora.problem import Projection
 from lora_fused_kernels.routing import group_rows
-from lora_problems import expected, projection
+from lora_problems import expected, projection, with_slots
 from lora_runs import check, everywhere, in_place, on_triton, packed, through_the_op
 from support import DEVICE, assert_close, needs_gpu, randn
 
@@ -131,7 +131,7 @@ def test_a_nan_stays_in_its_adapter_and_its_row(run, form):
 @pytest.mark.parametrize("row_length", [1, 128])
 def test_one_infinity_in_b_reaches_only_its_own_outputs(run, row_length):
     p = projection(tokens=3 * row_length, row_length=row_length, depth=64, widths=(24, 40), dtype=F16)
-    p.slots.copy_(torch.tensor([0, 1, 2]))
+    p = with_slots(p, 0, 1, 2)
     p.b[1][1, 7, 2] = torch.inf
     for got, want in zip(run(p), expected(p), strict=True):
         assert torch.equal(got.isfinite(), want.isfinite())

@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from lora_fused_kernels.lora import training
-from lora_problems import expected, projection
+from lora_problems import expected, projection, with_slots
 from support import DEVICE, assert_close, needs_gpu, randn, rms_error
 
 pytest.importorskip("triton")
@@ -97,8 +97,7 @@ def test_sizes_and_frozen_parts(settings):
 
 @pytest.mark.parametrize("row_length", [1, 15])
 def test_a_nan_stays_with_its_adapter(row_length):
-    p = projection(tokens=4 * row_length, row_length=row_length, widths=(24,))
-    p.slots.copy_(torch.tensor([0, 1, -1, 2]))
+    p = with_slots(projection(tokens=4 * row_length, row_length=row_length, widths=(24,)), 0, 1, -1, 2)
     p.a[0][1], p.b[0][1] = torch.nan, torch.nan
     out, a_grad, b_grad, x_grad = outcome(training.project, p, frozen=("weights",))
     assert [each.view(4, -1).isnan().any(1).tolist() for each in (out, x_grad)] == [
@@ -116,8 +115,7 @@ def test_empty_routings_and_adapters_are_left_to_pytorch():
 
 
 def test_a_row_without_an_adapter_keeps_its_addend():
-    p = projection(tokens=30, row_length=15, widths=(24,), start="addend")
-    p.slots.copy_(torch.tensor([0, -1]))
+    p = with_slots(projection(tokens=30, row_length=15, widths=(24,), start="addend"), 0, -1)
     p.x[15:] = torch.inf
     assert torch.equal(training.project(p)[0][15:], p.addends[0][15:])
 
