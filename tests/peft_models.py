@@ -29,10 +29,9 @@ def with_trained_overrides(model):
 
 
 def base_llama(layers=1, dtype=torch.float32, **shape):
+    shape = {"hidden_size": 48, "intermediate_size": 88, **shape}
     config = transformers.LlamaConfig(
         vocab_size=131,
-        hidden_size=48,
-        intermediate_size=88,
         num_hidden_layers=layers,
         num_attention_heads=4,
         num_key_value_heads=2,

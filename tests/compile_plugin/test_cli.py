@@ -133,12 +133,17 @@ def test_bench_times_four_forms(capsys, without_code_generation):
     assert "7 places rewritten" in out and errors_of_ours(out)[0] < 3e-2
 
 
-def test_a_base_in_4_bits(capsys, without_code_generation):
+def test_a_base_in_4_bits(capsys, without_code_generation, tmp_path):
     pytest.importorskip("bitsandbytes")
-    main(["explain", "base", "--adapter", "sql", "--load-in-4bit"])
+    # On a CPU with AVX-512 BF16, bitsandbytes takes only widths that are whole blocks.
+    base = base_llama(hidden_size=64, intermediate_size=128)
+    base.save_pretrained(tmp_path / "base")
+    adapted(base, (4,), task_type="CAUSAL_LM").save_pretrained(tmp_path)
+    arguments = [str(tmp_path / "base"), "--adapter", str(tmp_path / "a0"), "--load-in-4bit"]
+    main(["explain", *arguments])
     out = capsys.readouterr().out
     assert "NF4 and" in out and "the original at 7 of 7 places" in out and "with the base" not in out
-    main(["bench", "base", "--adapter", "sql", "--load-in-4bit"])
+    main(["bench", *arguments])
     assert errors_of_ours(capsys.readouterr().out)[0] < 3e-2
 
 
