@@ -129,20 +129,34 @@ def _prepare(workload: Workload, names: Sequence[str]) -> list[Variant]:
     return [v for name, model in models.items() for v in _variants(workload, name, model, name == names[0])]
 
 
+def _prepare_base(*workloads: Workload) -> list[Variant]:
+    """One process serves all that differ only in their adapters."""
+    (base,) = _prepare(_without_adapters(workloads[0]), [BASE])
+    return [Variant(str(each), BASE, base.sample, base.facts.copy()) for each in workloads]
+
+
+def _without_adapters(workload: Workload) -> Workload:
+    """With the one that every workload has, which the base does not use."""
+    kept = ("rows", "row_length", "device", "tuned", "whole", "experts", "packed")
+    return Workload(adapters=1, **{key: getattr(workload, key) for key in kept})
+
+
+def _shares_its_base(workload: Workload) -> bool:
+    return workload.device == "cuda" and not workload.trainable_tokens
+
+
 def _processes(workload: Workload, tuned: bool) -> list[tuple[str, ...]]:
     """A process holds a model, so variants share one unless their compile is timed or slow."""
     if workload.trainable_tokens:
         rival = TUNED_INDUCTOR if tuned else INDUCTOR
         return [(OURS, NO_TOKENS), *[(rival,)] * (not workload.prepared)]
-    if not workload.prepared:
-        apart = not workload.tuned or workload.adapters > 1
-        return [(OURS, BASE), (INDUCTOR,)] if apart else [(OURS, BASE, INDUCTOR)]
-    if workload.whole or workload.experts or workload.packed:
-        return [(OURS,), (BASE,)]
     if workload.device == "cpu":
-        return [(OURS, BASE, EAGER)]
+        return [(OURS, BASE, EAGER)] if workload.prepared else [(OURS, BASE), (INDUCTOR,)]
+    if not workload.prepared:
+        return [(OURS,), (INDUCTOR,)] if not workload.tuned or workload.adapters > 1 else [(OURS, INDUCTOR)]
     is_usual = workload.bf16_adapters in (0, workload.adapters) and not (workload.dora or workload.max_rank)
-    return [(OURS, BASE, *[TUNED_INDUCTOR] * (tuned and is_usual))]
+    is_large = workload.whole or workload.experts or workload.packed
+    return [(OURS, *[TUNED_INDUCTOR] * (tuned and is_usual and not is_large))]
 
 
 def jobs(workloads: Sequence[Workload], inductors: Inductors) -> list[Job]:
@@ -151,7 +165,10 @@ def jobs(workloads: Sequence[Workload], inductors: Inductors) -> list[Job]:
         for each in workloads
         if inductors.tuned and not (each.prepared or each.trainable_tokens)
     ]
-    return [
+    alike: dict[Workload, list[Workload]] = {}
+    for workload in filter(_shares_its_base, [*workloads, *again]):
+        alike.setdefault(_without_adapters(workload), []).append(workload)
+    return [functools.partial(_prepare_base, *group) for group in alike.values()] + [
         functools.partial(_prepare, workload, kept)
         for workload in [*workloads, *again]
         for names in _processes(workload, inductors.tuned)
