@@ -193,7 +193,7 @@ def _variants(shape: Shape, tokens: int, layers: list[Layer], inductors: Inducto
             replay = captured(step, pool) if shape.device == "cuda" else None
             frees = ids is not None and name == INDUCTOR and tokens > 256
             sample = functools.partial(_sample, step, replay, len(own), frees)
-        turns = 3 if not shape.consumed else 2 if tokens <= 512 and shape.device == "cuda" else 1
+        turns = 5 if shape.device == "cpu" else 3 if not shape.consumed else 2 if tokens <= 512 else 1
         variants.append(Variant(workload, name, sample, {"error": error}, turns, profiled=step))
     return variants
 
