@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import random
 import statistics
 import tempfile
 import time
@@ -59,9 +60,10 @@ def on_its_own(what: str) -> Iterator[None]:
 
 
 def _round(variants: Sequence[Variant]) -> list[dict[str, float]]:
+    """In a new order on each turn, since a variant gains from what the one before it left in the caches."""
     samples: list[list[dict[str, float]]] = [[] for _ in variants]
     for turn in range(max((variant.turns for variant in variants), default=0)):
-        for variant, own in zip(variants, samples, strict=True):
+        for variant, own in random.sample(list(zip(variants, samples, strict=True)), len(variants)):
             if turn < variant.turns:
                 own.append(variant.sample())
     return list(map(medians, samples))
