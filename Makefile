@@ -26,6 +26,7 @@ SMALL := $(BIN)/pytest -m "" \
 	-k "not (builds or past_32_bits or on_the_device or graph_replay or model_sized or opcheck or decomposed)"
 
 # Under a kernel filter, racecheck crashes in the cuBLAS kernels that the projection's tests reach.
+# On Hopper it also reports the GEMM's entry; docs/architecture.md says why that is no race.
 sanitize: $(INSTALLED)
 	$(SANITIZE) --tool memcheck $(OURS) $(SMALL) tests/kernels
 	$(SANITIZE) --tool racecheck $(OURS) $(SMALL) tests/kernels --ignore tests/kernels/test_projection.py
