@@ -71,7 +71,10 @@ def test_forms_and_dtypes(form, ranks, dtype, adapter_dtype):
         {"form": "separate", "ranks": (20, 3, 1), "widths": (24,)},
         {"ranks": (300,) * 2, "tokens": 70, "widths": (24,), "depth": 20},
         {"row_length": 1, "widths": (24,)},
-        {"row_length": 1, "ranks": (2,) * 70, "tokens": 80, "widths": (24,), "depth": 20},
+        pytest.param(
+            {"row_length": 1, "ranks": (2,) * 70, "tokens": 80, "widths": (24,), "depth": 20},
+            marks=pytest.mark.slow,
+        ),
         {"tokens": 384, "row_length": 128, "widths": (24,), "frozen": ("gates",), "extras": True},
     ],
     ids=[

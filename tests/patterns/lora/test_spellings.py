@@ -376,6 +376,7 @@ def test_bank_of_one(name):
 
 @pytest.mark.parametrize("name", ["in_place", "clamped_twice", "where_loop", "siblings", "lone_expand"])
 @pytest.mark.parametrize("grad", [False, True], ids=["forward", "backward"])
+@pytest.mark.slow
 def test_under_inductor(name, grad):
     check(name, grad, {"options": {"strict": True}})
 
@@ -424,6 +425,7 @@ def test_top_k_matrices_summed_first(grad):
     assert fused_calls(report) == 1 and "matmul" not in called(report, "after")
 
 
+@pytest.mark.slow
 def test_more_separate_adapters_than_one_launch_takes():
     report = compare(masked_loop, lambda: draw(adapters=40, tokens=50))
     assert (report.counts["lora"], fused_calls(report), matmuls_left(report)) == (1, 2, 0)
