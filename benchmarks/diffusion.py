@@ -99,9 +99,8 @@ def _prepare(denoising: Denoising, name: str) -> list[Variant]:
 
 
 def _prepare_base(*workloads: Denoising) -> list[Variant]:
-    """It is the same for all, so one process serves them."""
     (base,) = _prepare(workloads[0], BASE)
-    return [Variant(str(each), BASE, base.sample, base.facts.copy()) for each in workloads]
+    return base.for_each(workloads)
 
 
 STOCK = [Denoising(32), Denoising(128), Denoising(32, 3)]

@@ -130,9 +130,8 @@ def _prepare(workload: Workload, names: Sequence[str]) -> list[Variant]:
 
 
 def _prepare_base(*workloads: Workload) -> list[Variant]:
-    """One process serves all that differ only in their adapters."""
     (base,) = _prepare(_without_adapters(workloads[0]), [BASE])
-    return [Variant(str(each), BASE, base.sample, base.facts.copy()) for each in workloads]
+    return base.for_each(workloads)
 
 
 def _without_adapters(workload: Workload) -> Workload:

@@ -64,6 +64,13 @@ class Shape(NamedTuple):
     def groups(self) -> Groups:
         return (DECODERS | WITH_BIASES)[self.model]
 
+    def turns(self, tokens: int) -> int:
+        if self.device == "cpu":
+            return 5
+        if not self.consumed:
+            return 3
+        return 2 if tokens <= 512 else 1
+
     def ids(self, tokens: int) -> Tensor | None:
         """Skewed, each adapter has a third as many tokens as the one before it."""
         if self.skewed:
@@ -193,8 +200,7 @@ def _variants(shape: Shape, tokens: int, layers: list[Layer], inductors: Inducto
             replay = captured(step, pool) if shape.device == "cuda" else None
             frees = ids is not None and name == INDUCTOR and tokens > 256
             sample = functools.partial(_sample, step, replay, len(own), frees)
-        turns = 5 if shape.device == "cpu" else 3 if not shape.consumed else 2 if tokens <= 512 else 1
-        variants.append(Variant(workload, name, sample, {"error": error}, turns, profiled=step))
+        variants.append(Variant(workload, name, sample, {"error": error}, shape.turns(tokens), profiled=step))
     return variants
 
 

@@ -116,9 +116,8 @@ def _prepare(training: Training, name: str) -> list[Variant]:
 
 
 def _prepare_base(*trainings: Training) -> list[Variant]:
-    """One process serves all that differ only in their adapters."""
     (base,) = _prepare(trainings[0], BASE)
-    return [Variant(str(each), BASE, base.sample) for each in trainings]
+    return base.for_each(trainings)
 
 
 USUAL = [Training(2, 2048, 1), Training(2, 2048, 1, 0.05), Training(4, 1024, 4)]

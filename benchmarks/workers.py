@@ -9,7 +9,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -33,6 +33,10 @@ class Variant:
     facts: dict[str, float] = field(default_factory=dict)
     turns: int = 1  # samples in a round; many short ones even out a busy host
     profiled: Step | None = None  # by default, a sample
+
+    def for_each(self, workloads: Sequence[object]) -> list["Variant"]:
+        """One base serves all the workloads that differ only in their adapters."""
+        return [replace(self, workload=str(each), facts=self.facts.copy()) for each in workloads]
 
 
 @dataclass(frozen=True)
