@@ -136,7 +136,7 @@ def _prepare_base(*workloads: Workload) -> list[Variant]:
 
 def _without_adapters(workload: Workload) -> Workload:
     """With the one that every workload has, which the base does not use."""
-    kept = ("rows", "row_length", "device", "tuned", "whole", "experts", "packed")
+    kept = ("rows", "row_length", "device", "tuned", "whole", "experts", "packed", "small")
     return Workload(adapters=1, **{key: getattr(workload, key) for key in kept})
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
-from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3MoeConfig
+from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config, Qwen3MoeConfig
 
 from lora_fused._cli.stand_ins import add_random_adapters, sharing_weights
 
@@ -27,6 +27,10 @@ MIXTURE = {  # 4 of Qwen3-30B-A3B's 48 layers
     "num_hidden_layers": 4, "hidden_size": 2048, "num_experts": 128, "moe_intermediate_size": 768,
     "num_experts_per_tok": 8, "norm_topk_prob": True,
     "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "vocab_size": 12672,
+}  # fmt: skip
+SMALL = {  # Qwen3-0.6B
+    "num_hidden_layers": 28, "hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16,
+    "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936, "tie_word_embeddings": True,
 }  # fmt: skip
 SHORTEST, LONGEST = 20, 2000  # of the sequences in a packed row
 
@@ -48,6 +52,7 @@ class Workload(NamedTuple):
     rank: int = 16
     experts: bool = False
     packed: bool = False  # one row holds many sequences
+    small: bool = False
 
     def __str__(self) -> str:
         kind = f"decode, rows {self.rows}"
@@ -55,6 +60,7 @@ class Workload(NamedTuple):
             kind = f"prefill, {self.rows} x {self.row_length}"
         kind += f" packed from {len(self.lengths())}" * self.packed
         model = "CPU, " * (self.device == "cpu") + "Llama-3-8B, " * self.whole + "experts, " * self.experts
+        model += "Qwen3-0.6B, " * self.small
         adapters = f"adapters {self.adapters}" + f" of {self.loaded}" * bool(self.unused_adapters)
         adapters += ", trainable tokens" * bool(self.trainable_tokens)
         adapters += f", rank {self.rank}" * (self.rank != 16)
@@ -102,7 +108,7 @@ class Workload(NamedTuple):
 
     def tolerance(self) -> float:
         """Of the logits' relative error. Rounding to bf16 gives 2e-2 to 5e-2, and a wrong mix about 1."""
-        return 1e-4 if self.device == "cpu" else 0.15 if self.whole else 0.08
+        return 1e-4 if self.device == "cpu" else 0.15 if self.whole or self.small else 0.08
 
 
 def _add_like_the_first(model: Any, names: list[str]) -> None:
@@ -155,6 +161,8 @@ def random_models(workload: Workload) -> tuple[Any, Any]:
     config = LlamaConfig(**shape | ({"tie_word_embeddings": True} if workload.trainable_tokens else {}))
     if workload.experts:
         config = Qwen3MoeConfig(**MIXTURE, experts_implementation="grouped_mm")
+    if workload.small:
+        config = Qwen3Config(**SMALL)
     with torch.device(workload.device):
         base = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     return base, with_adapters(base, workload)
