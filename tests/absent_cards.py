@@ -49,7 +49,7 @@ def pretend(target):
     triton.runtime.driver.set_active(driver)
     nvidia = backend == "cuda"
     has_gemm = architecture == 90 and triton.__version__.startswith(GLUON_RELEASES)
-    card = Hardware(132, shared * 1024, nvidia, nvidia and architecture >= 90, nvidia, has_gemm)
+    card = Hardware(132, shared * 1024, nvidia, nvidia and architecture >= 90, nvidia, has_gemm, nvidia)
     for module in (heads, lookup, gather_matmul, projection, training):
         module.hardware = lambda device: card
     builds = []

@@ -32,14 +32,24 @@ def no_grad():
         yield
 
 
+@pytest.fixture
+def kernels(monkeypatch):
+    """On a CPU, it sends the ops to the real kernels in the interpreter."""
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        return
+    from lora_fused_kernels.lora.gpu.projection import project
+
+    monkeypatch.setattr("lora_fused_kernels.lora.cpu.project", project)
+    for name, module in list(sys.modules.items()):
+        if name.startswith("lora_fused_kernels.") and hasattr(module, "uses_triton"):
+            monkeypatch.setattr(module, "uses_triton", lambda *args: True)
+
+
 @pytest.fixture(params=["default", "triton"])
-def backend(request, monkeypatch):
-    """On a CPU, "triton" sends the ops to the real kernels in the interpreter."""
+def backend(request):
     if request.param == "triton":
         if torch.cuda.is_available():
             pytest.skip("Triton is the default here")
-        pytest.importorskip("triton")
-        for name, module in list(sys.modules.items()):
-            if name.startswith("lora_fused_kernels.") and hasattr(module, "uses_triton"):
-                monkeypatch.setattr(module, "uses_triton", lambda *args: True)
+        request.getfixturevalue("kernels")
     return request.param

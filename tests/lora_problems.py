@@ -5,6 +5,7 @@ import itertools
 import torch
 import torch.nn.functional as F
 
+from lora_fused_kernels.lora.four_bits import CODES
 from lora_fused_kernels.lora.problem import Projection
 from lora_fused_kernels.lora.table import Format, Table
 from support import DEVICE
@@ -83,6 +84,28 @@ def by_address(p, ranks, narrow=None, scales=(1.0, 2.0, 4.0)):
                 table.put(slot, own_a, own_b, scale)
     tabled = p._replace(a=[], b=[], tables=[table.tensor for table in tables], table_sizes=[room, *p.widths])
     return p, tabled._replace(table_wide=wide, table_narrow=narrow or wide), tables
+
+
+def in_four_bits(p, codes="nf4", block_size=64, nested=True, storage=torch.uint8):
+    """A projection with random 4-bit weights in float64, and the same with them as they are stored."""
+    weights, packed, scales, (_, depth), device = [], [], [], p.x.shape, p.x.device
+    for width in p.widths:
+        indices = torch.randint(16, (width * depth,), device=device)
+        block = torch.arange(width * depth, device=device) // block_size
+        blocks = int(block[-1]) + 1
+        own = [(scale := (torch.rand(blocks, device=device) + 1) * depth**-0.5)]
+        if nested:
+            factors = (torch.rand(-(-blocks // 256), device=device) + 1) * depth**-0.5
+            choices, numbers = torch.randint(256, (blocks,), device=device), torch.randn(256, device=device)
+            own = [factors, choices.to(torch.uint8), numbers, scale[0].clone()]
+            scale = numbers[choices] * factors[torch.arange(blocks, device=device) // 256] + own[3]
+        weights.append(
+            (torch.tensor(CODES[codes], device=device)[indices].double() * scale[block]).view(-1, depth)
+        )
+        packed.append((indices[::2] * 16 + indices[1::2]).to(torch.uint8).view(storage)[:, None])
+        scales += own
+    stored = p._replace(weights=packed, codes=codes, block_size=block_size, block_scales=scales)
+    return p._replace(weights=weights), stored
 
 
 def expected(p, dtype=None):

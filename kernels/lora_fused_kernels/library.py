@@ -74,6 +74,13 @@ def uses_triton(device: torch.device, *dtypes: torch.dtype) -> bool:
     return _triton_installed() and _has_matrix_units(device)
 
 
+def has_grouped_mm(device: torch.device) -> bool:
+    """Elsewhere torch's `grouped_mm` waits for the host, which a CUDA graph cannot."""
+    is_nvidia = device.type == "cuda" and torch.version.hip is None
+    has_kernel = is_nvidia and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    return has_kernel and hasattr(torch.nn.functional, "grouped_mm")
+
+
 def implementation_on(device: torch.device, otherwise: str, *dtypes: torch.dtype) -> str:
     """How an op runs that has a kernel for every accelerator."""
     return JAX if device.type == "xla" else TRITON if uses_triton(device, *dtypes) else otherwise

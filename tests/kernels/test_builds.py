@@ -12,7 +12,7 @@ KERNELS = (
     "route", "group_rows", "gather_matmul", "bank_gradient", "shrink", "delta", "base_gemm",
     "lookup", "sum_runs", "sum_parts", "routed_linear", "merge", "merge_backward", "count_owners",
     "place_states", "zero", "lay_out", "pack", "restore_nans", "tile_shrink", "sum_lows", "tile_expand",
-    "gradient", "sum_gradients",
+    "gradient", "sum_gradients", "unpack",
 )  # fmt: skip
 
 
@@ -51,6 +51,21 @@ def launch_training():
         torch.autograd.backward(outs, outs)
 
 
+def launch_stored_bases():
+    from lora_fused_kernels.lora.gpu import projection as launches
+    from lora_fused_kernels.lora.gpu.four_bits import unpacked
+    from lora_problems import by_address, in_four_bits, projection
+
+    for tokens, depth, dtype, nested in ((1, 96, torch.float16, False), (32, 1024, torch.bfloat16, True)):
+        sizes = {"tokens": tokens, "depth": depth, "widths": (2304, 256), "dtype": dtype, "device": "cpu"}
+        _, tabled, _tables = by_address(projection(ranks=(32, 32), **sizes), (8, 3))
+        p = in_four_bits(tabled, nested=nested)[1]
+        launches.project(p)
+        unpacked(p.weights, p.four_bits, p.x, launches.hardware(p.x.device))
+    banks = [weight.expand(3, -1, -1) for weight in tabled.weights]
+    launches.project(tabled._replace(weights=banks, run_ends=torch.zeros(3, dtype=torch.int32)))
+
+
 def build_everything(name):
     from lora_fused_kernels.gpu import routing
     from lora_fused_kernels.lora.gpu import gather_matmul, tuning
@@ -85,6 +100,7 @@ def build_everything(name):
     p = by_address(projection(tokens=64, ranks=(256, 256), **sizes), (200, 3), bf16)[1]
     launches.project(p._replace(slots=p.slots.view(-1, 2), order=None, strengths=torch.ones(32, 2)))
     launch_embeddings_and_merges()
+    launch_stored_bases()
     launch_training()
     print(json.dumps(built))
 

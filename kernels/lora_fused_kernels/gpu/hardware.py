@@ -7,6 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
+from ..library import has_grouped_mm
+
 TRITON_DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32}
 # Gluon is experimental, and changes from one release of Triton to the next.
 GLUON_RELEASES = ("3.6.", "3.7.")
@@ -19,6 +21,8 @@ class Hardware(NamedTuple):
     dependent_launch: bool
     selects_pointers: bool = True  # AMD's compiler fails on a choice between two tensors' pointers
     has_gluon_gemm: bool = False
+    runs_ptx: bool = False
+    has_grouped_mm: bool = False
 
 
 class Tiles(NamedTuple):
@@ -38,7 +42,10 @@ def hardware(device: torch.device) -> Hardware:
         return Hardware(card.multi_processor_count, 64 * 1024, False, False, selects_pointers=False)
     shared = card.shared_memory_per_block_optin
     has_gemm = card.major == 9 and triton.__version__.startswith(GLUON_RELEASES)
-    return Hardware(card.multi_processor_count, shared, card.major >= 8, card.major >= 9, True, has_gemm)
+    return Hardware(
+        card.multi_processor_count, shared, card.major >= 8, card.major >= 9,
+        has_gluon_gemm=has_gemm, runs_ptx=True, has_grouped_mm=has_grouped_mm(device),
+    )  # fmt: skip
 
 
 def fit(tiles: Tiles, bytes_per_depth: int, budget: int) -> Tiles:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .four_bits import FourBits
+
 # Separate adapters are kernel arguments, and a launch takes 4 KB of those.
 MAX_SEPARATE_ADAPTERS = 32
 MAX_SIBLINGS = 3
@@ -28,6 +30,9 @@ class Projection(NamedTuple):
     `table_sizes` is then the tables' largest rank and each sibling's width. No gradient passes through them.
     With tables, `slots` may be [rows, stack]: a row then uses all the adapters that it lists, and there is no
     `order` and no gate. `strengths` is float32, has the shape of `slots`, and multiplies as a gate does.
+
+    On a GPU, half-precision `weights` may be stored in two other ways. With `run_ends` each is a bank, as
+    `grouped_linear` takes it, and the adapters are tables. With `codes` they are as `FourBits` says.
     """
 
     x: Tensor
@@ -49,6 +54,10 @@ class Projection(NamedTuple):
     table_wide: torch.dtype | None = None
     table_narrow: torch.dtype | None = None
     strengths: Tensor | None = None
+    run_ends: Tensor | None = None
+    codes: str = ""
+    block_size: int = 0
+    block_scales: Sequence[Tensor] = ()
 
     @classmethod
     def of(cls, **fields: Any) -> "Projection":
@@ -60,6 +69,15 @@ class Projection(NamedTuple):
     def without_b_biases(self) -> "Projection":
         """What the Triton kernels are given."""
         return self._replace(b_biases=[None] * len(self.b_biases))
+
+    def added_to(self, addends: Sequence[Tensor]) -> "Projection":
+        """In place of its base."""
+        no_base = {"weights": [], "biases": [None] * self.siblings, "run_ends": None, **FourBits()._asdict()}
+        return self._replace(addends=addends, **no_base)
+
+    @property
+    def four_bits(self) -> FourBits:
+        return FourBits(self.codes, self.block_size, self.block_scales)
 
     @property
     def siblings(self) -> int:
@@ -106,6 +124,8 @@ class Projection(NamedTuple):
 
 
 _SCHEMA_TYPES: dict[object, str] = {
+    int: "int",
+    str: "str",
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
     Sequence[Tensor]: "Tensor[]",

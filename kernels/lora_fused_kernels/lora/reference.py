@@ -31,7 +31,12 @@ def apply_gate(low: Tensor, gate: Tensor) -> Tensor:
 
 
 def _start(p: Projection, sibling: int) -> list[Tensor]:
-    return [F.linear(p.x, p.weights[sibling], p.biases[sibling])] if p.weights else [*p.addends[sibling:][:1]]
+    if not p.weights:
+        return [*p.addends[sibling:][:1]]
+    weight, stored = p.weights[sibling], p.four_bits
+    if stored.codes:
+        weight = stored.unpacked(weight, stored.scales_of(sibling, p.siblings), p.x.shape[1], p.x.dtype)
+    return [F.linear(p.x, weight, p.biases[sibling])]
 
 
 def _total(p: Projection, terms: list[Tensor]) -> Tensor:

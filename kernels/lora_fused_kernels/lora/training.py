@@ -2,6 +2,7 @@
 
 Only the input and the rank-sized product are saved. Dropout's mask is made again from a seed. The forward
 pass is two ops, so that a checkpoint's recomputation can leave out an expand whose output it does not need.
+4-bit weights are unpacked inside the ops that read them, where no compiler can choose to save the result.
 """
 
 import functools
@@ -17,6 +18,7 @@ from ..library import define_opaque, without_autocast
 from ..routing import group_rows
 from .columns import MOST_MIXED, TILE, padded
 from .factors import Dtypes, Factors, Gradients, Needs
+from .four_bits import FourBits
 from .joining import joined, layer_of
 from .problem import Projection
 from .reference import gate_for_each_token
@@ -35,7 +37,7 @@ def project(p: Projection) -> list[Tensor]:
     if p.slots is None and p.per_sibling > 1 and any(p.dropouts):  # each has a mask of its own
         outs = project(layer_of(p, 0))
         for layer in range(1, p.per_sibling):
-            outs = project(layer_of(p, layer)._replace(weights=[], biases=[None] * p.siblings, addends=outs))
+            outs = project(layer_of(p, layer).added_to(outs))
         return outs
     p, bounds = joined(p), None
     gates_train = torch.is_grad_enabled() and any(gate is not None and gate.requires_grad for gate in p.gates)
@@ -80,24 +82,23 @@ class _Training(torch.autograd.Function):
         factors, dtypes = Factors(p.scales, p.gates, rates, seed), Dtypes(p.adapter_dtype, p.out_dtype)
         lows, *ungated = shrink(p.x, p.a, p.slots, p.order, *factors, *dtypes, window, gates_train)
         ctx.scales, ctx.rates, ctx.weights, ctx.addends = p.scales, rates, len(p.weights), len(p.addends)
-        ctx.dtypes = dtypes
-        ctx.save_for_backward(
-            p.x, p.slots, p.order, bounds, seed, lows, *p.weights, *p.a, *p.b, *p.gates, *ungated
-        )
-        base = ([p.x] if p.weights else [], p.weights, p.biases, p.addends)
+        ctx.dtypes, ctx.packing, ctx.block_scales = dtypes, p.four_bits[:2], len(p.block_scales)
+        matrices = (*p.weights, *p.block_scales, *p.a, *p.b)
+        ctx.save_for_backward(p.x, p.slots, p.order, bounds, seed, lows, *matrices, *p.gates, *ungated)
+        base = ([p.x] if p.weights else [], p.weights, p.biases, p.addends, *p.four_bits)
         return tuple(expand(lows, p.b, p.slots, p.order, list(factors.kept_scales()), *dtypes, *base))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (x, slots, order, bounds, seed, lows, *saved), n = ctx.saved_tensors, len(grads)
-        weights, a, b, gates, ungated = _cut(saved, ctx.weights, n, n, n, 1)
+        weights, block_scales, a, b, gates, ungated = _cut(saved, ctx.weights, ctx.block_scales, n, n, n, 1)
         (for_x,), for_weights, for_biases, for_addends, for_a, for_b, for_gates = _cut(
             ctx.needs_input_grad[3:], 1, ctx.weights, n, ctx.addends, n, n, n
         )
         needs = Needs(for_x, any(for_a), any(for_b), any(for_gates))
         factors = Factors(ctx.scales, gates, ctx.rates, seed)
         given = (list(grads), lows, x, weights, a, b, slots, order, bounds, *factors, *ctx.dtypes)
-        found = fused_backward(*given, list(needs)) if any(needs) else []
+        found = fused_backward(*given, *ctx.packing, block_scales, list(needs)) if any(needs) else []
         x_grad, a_grads, b_grads, low_grads = _cut(found, needs.x, n * needs.a, n * needs.b, needs.gates)
 
         def gate_grad(i: int) -> Tensor:
@@ -157,10 +158,9 @@ def _expand(lows: Tensor, b: Sequence[Tensor], *args: Any) -> list[Tensor]:
     if not lows.shape[1]:
         return _new_outputs(lows, b, *args)
     (slots, order, scales), dtypes, gpu = args[:3], Dtypes(*args[3:5]), _kernels()
+    base, stored = gpu.Base(*args[5:9]), FourBits(*args[9:])
     with without_autocast(lows.device):
-        outs: list[Tensor] = gpu.expand(
-            gpu.Base(*args[5:]), lows, b, slots, order, Factors(scales, ()), dtypes
-        )
+        outs: list[Tensor] = gpu.expand(base, stored, lows, b, slots, order, Factors(scales, ()), dtypes)
     return outs
 
 
@@ -177,22 +177,19 @@ def _new_gradients(
 
 def _backward(*args: Any) -> list[Tensor]:
     gpu = _kernels()
-    s, factors, dtypes, needs = (
-        gpu.Saved(*args[:9]),
-        Factors(*args[9:13]),
-        Dtypes(*args[13:15]),
-        Needs(*args[15]),
-    )
+    s, factors, dtypes = gpu.Saved(*args[:9]), Factors(*args[9:13]), Dtypes(*args[13:15])
+    stored, needs = FourBits(*args[15:18]), Needs(*args[18])
     if not s.x.shape[0]:
         return [each.zero_() for each in _new_gradients(s.lows, s.x, s.a, s.b, needs).flat()]
     found = _new_gradients(s.lows, s.x, s.a, s.b, needs._replace(x=False))
     with without_autocast(s.x.device):
-        found = gpu.backward(s, factors, dtypes, needs, found)
+        found = gpu.backward(s, stored, factors, dtypes, needs, found)
     return found.flat()
 
 
 _ROUTING = "Tensor? slots, Tensor? order"
 _FACTORS = "float[] scales, Tensor?[] gates, float[] rates, Tensor? seed"
+_FOUR_BITS = "str codes, int block_size, Tensor[] block_scales"
 _DTYPES = "ScalarType adapter_dtype, ScalarType out_dtype"
 shrink = define_opaque(
     f"train_shrink(Tensor x, Tensor[] a, {_ROUTING}, {_FACTORS}, {_DTYPES}, SymInt window, "
@@ -202,13 +199,13 @@ shrink = define_opaque(
 )
 expand = define_opaque(
     f"train_expand(Tensor lows, Tensor[] b, {_ROUTING}, float[] scales, {_DTYPES}, Tensor[] inputs, "
-    "Tensor[] weights, Tensor?[] biases, Tensor[] addends) -> Tensor[]",
+    f"Tensor[] weights, Tensor?[] biases, Tensor[] addends, {_FOUR_BITS}) -> Tensor[]",
     _expand,
     _new_outputs,
 )
 fused_backward = define_opaque(
     "train_backward(Tensor[] grads, Tensor lows, Tensor x, Tensor[] weights, Tensor[] a, Tensor[] b, "
-    f"{_ROUTING}, Tensor? bounds, {_FACTORS}, {_DTYPES}, bool[] needs) -> Tensor[]",
+    f"{_ROUTING}, Tensor? bounds, {_FACTORS}, {_DTYPES}, {_FOUR_BITS}, bool[] needs) -> Tensor[]",
     _backward,
     lambda _, lows, x, weights, a, b, *args: _new_gradients(lows, x, a, b, Needs(*args[-1])).flat(),
 )

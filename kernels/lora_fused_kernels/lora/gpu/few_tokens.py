@@ -9,10 +9,11 @@ from torch import Tensor
 from ...gpu.hardware import TRITON_DTYPES, Hardware, Tiles, ceil_div, dot_precision, table
 from ...gpu.launching import Launcher
 from ..problem import Projection
+from . import four_bits
 from .adapter_kernels import lora_fused_delta, lora_fused_shrink
 from .base_kernel import lora_fused_base_gemm
 from .operands import constant_strides_of, filled, flags_of
-from .tuning import Plan, gemm_programs, most_groups
+from .tuning import Plan, gemm_programs, most_groups, packed_step, token_tiles
 
 
 class FewTokens:
@@ -21,6 +22,7 @@ class FewTokens:
     def __init__(self, p: Projection, plan: Plan, card: Hardware) -> None:
         self._adapters = _Adapters(p, plan, card)
         self._base = plan.gemm and _base_launcher(p, plan.gemm, card)
+        self._token_tiles = plan.gemm and token_tiles(p, plan.gemm)
         self._shapes = [(p.x.shape[0], width) for width in p.widths]
 
     def __call__(self, p: Projection) -> list[Tensor]:
@@ -33,7 +35,9 @@ class FewTokens:
         elif self._base:
             deltas = p.new_outputs(torch.float32) if fragile else outs
             self._adapters(p, (), deltas)
-            self._base(x, tuple(p.weights), tuple(deltas), tuple(outs), *x.stride(), x.shape[0])
+            weights = four_bits.operands(p.weights, p.four_bits) if p.codes else (tuple(p.weights), None)
+            sizes = (*x.stride(), x.shape[0], self._token_tiles)
+            self._base(x, *weights, p.run_ends, tuple(deltas), tuple(outs), *sizes)
         elif fragile:
             for weight, out in zip(p.weights, outs, strict=True):
                 torch.mm(x, weight.T, out=out)
@@ -123,7 +127,9 @@ def _base_launcher(p: Projection, tiles: Tiles, card: Hardware) -> Launcher:
         p.x.device,
         K=p.x.shape[1],
         WIDTHS=table(p.widths),
-        W_STRIDES=constant_strides_of(p.weights, 2),
+        W_STRIDES=constant_strides_of(p.weights),
+        RUNS=None if p.run_ends is None else len(p.run_ends),
+        PACKING=four_bits.packing(p.four_bits, packed_step(p), p.x.dtype, card) if p.codes else None,
         BLOCK_T=tiles.tokens,
         BLOCK_N=tiles.width,
         BLOCK_K=tiles.depth,

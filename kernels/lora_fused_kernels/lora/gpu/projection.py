@@ -7,9 +7,13 @@ from torch import Tensor
 
 from ...gpu.hardware import Hardware, dot_precision, hardware
 from ...gpu.launching import kinds_of, run_planned, within_limits
+from ...library import without_autocast
+from ..four_bits import FourBits
+from ..grouped import by_grouped_mm
 from ..problem import Projection
 from . import by_library, tuning
 from .few_tokens import FewTokens
+from .four_bits import unpacked
 from .many_tokens import ManyTokens
 from .wide_adapter import Columns, Matrices
 
@@ -20,11 +24,11 @@ def project(p: Projection) -> list[Tensor]:
     card = hardware(p.x.device)
     adapters = (*p.a, *p.b, *p.tables, *p.gates)
     tensors = (p.x, *p.weights, *p.biases, *p.addends, *adapters, p.slots, p.order, p.strengths)
-    counts = len(p.weights), len(p.biases), len(p.a)
+    counts = len(p.weights), len(p.biases), len(p.a), len(p.block_scales)
     kind = (
-        kinds_of(tensors),
+        kinds_of((*tensors, p.run_ends, *p.block_scales)),
         counts,
-        (*p.table_sizes, p.table_wide, p.table_narrow),
+        (*p.table_sizes, p.table_wide, p.table_narrow, p.codes, p.block_size),
         p.x.device,
         p.adapter_dtype,
         p.out_dtype,
@@ -33,7 +37,20 @@ def project(p: Projection) -> list[Tensor]:
     return run_planned((project, kind), card, lambda card: _planned(p, card), lambda launches: launches(p))
 
 
+def _with_a_plain_base(p: Projection, card: Hardware) -> Projection:
+    if p.run_ends is not None:
+        with without_autocast(p.x.device):
+            return p.added_to([by_grouped_mm(p.x, bank, p.run_ends) for bank in p.weights])
+    weights = unpacked(p.weights, p.four_bits, p.x, card)
+    return p._replace(weights=weights, **FourBits()._asdict())
+
+
 def _planned(p: Projection, card: Hardware) -> Callable[[Projection], list[Tensor]]:
+    if p.codes or p.run_ends is not None:
+        if tuning.reads_base_as_stored(p, card):
+            return FewTokens(p, tuning.plan_projection(p, card), card)
+        launches = _planned(_with_a_plain_base(p, card), card)
+        return lambda p: launches(_with_a_plain_base(p, card))
     columns = Columns(Matrices.in_projection(p, is_a=True), len(p.x), p.slots, None, p.x.device, card)
     way = tuning.choose_way(p, columns)
     if way is tuning.Way.LIBRARY:

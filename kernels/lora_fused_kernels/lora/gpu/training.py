@@ -8,7 +8,9 @@ from torch import Tensor
 from ...gpu.hardware import Hardware, dot_precision, hardware
 from ...gpu.launching import kinds_of, run_planned
 from ..factors import Dtypes, Factors, Gradients, Needs
+from ..four_bits import FourBits
 from . import tuning
+from .four_bits import unpacked
 from .many_tokens import Base, Expand, Gradient, Shrink, with_dense_rows
 from .wide_adapter import Columns, Matrices
 
@@ -43,9 +45,12 @@ def shrink(
 
 
 def expand(
-    base: Base, lows: Tensor, b: Sequence[Tensor], slots: Tensor | None, order: Tensor | None,
-    factors: Factors, dtypes: Dtypes,
+    base: Base, stored: FourBits, lows: Tensor, b: Sequence[Tensor], slots: Tensor | None,
+    order: Tensor | None, factors: Factors, dtypes: Dtypes,
 ) -> list[Tensor]:  # fmt: skip
+    if stored.codes:
+        base = base._replace(weights=unpacked(base.weights, stored, base.inputs[0], hardware(lows.device)))
+
     def plan(card: Hardware) -> tuple[Columns, Expand]:
         matrices = Matrices.of(b, False, len(b))
         columns = Columns(matrices, lows.shape[1], slots, lows.shape[2], lows.device, card)
@@ -98,8 +103,12 @@ class _Backward:
         return found
 
 
-def backward(s: Saved, factors: Factors, dtypes: Dtypes, needs: Needs, found: Gradients) -> Gradients:
+def backward(
+    s: Saved, stored: FourBits, factors: Factors, dtypes: Dtypes, needs: Needs, found: Gradients
+) -> Gradients:
     """It fills `found`, and adds x's gradient to it."""
+    if stored.codes and needs.x:
+        s = s._replace(weights=unpacked(s.weights, stored, s.x, hardware(s.x.device)))
     s = s._replace(x=with_dense_rows(s.x), grads=list(map(with_dense_rows, s.grads)))
     tensors = (s.lows, s.x, s.slots, s.order, s.bounds, factors.seed, *s.grads, *s.a, *s.b, *factors.gates)
     kind = (backward, kinds_of((*tensors, *s.weights)), len(s.a), needs, *factors.rates)

@@ -1,14 +1,16 @@
 """Which launches a call gets, and their tile sizes, from sweeps on an H100 and an H200 (`benchmarks/`)."""
 
 import enum
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from ...gpu.hardware import Hardware, Tiles, block_for, ceil_div, fit
+from ...gpu.hardware import Hardware, Tiles, block_for, ceil_div, fit, power_of_two
 from ...routing import TILE_TOKENS
 from ..columns import MOST_MIXED, TILE
+from ..grouped import suits_grouped_mm
 from ..problem import Projection
 from . import by_library
 from .wide_adapter import Columns
@@ -54,15 +56,61 @@ def _tiles_for_one_wave(p: Projection, card: Hardware) -> Tiles | None:
     return next(fitting, None)
 
 
+def _tiles_for_runs(tokens: int, runs: int) -> Tiles:
+    """Most runs fit one tile, so that their weight is read once."""
+    block_t = min(block_for(2 * tokens // runs), 128)
+    return Tiles(block_t, 64, 128, 4, 5) if block_t <= 32 else Tiles(block_t, 128, 64, 8, 4)
+
+
+def packed_step(p: Projection) -> int:
+    """So many of a row's 4-bit weights share a scale, wherever they are."""
+    return math.gcd(p.x.shape[1], p.block_size, 64)
+
+
+def _tiles_for_four_bits(p: Projection, card: Hardware) -> Tiles:
+    """Each tile reads all of x, which soon outweighs its weights. So they are as wide as fills the chip."""
+    (tokens, depth), step = p.x.shape, packed_step(p)
+    tiles = Tiles(min(max(power_of_two(tokens), 8), 32), 64, step, 1, 4)
+    while tiles.width > 16 and gemm_programs(p, tiles) < 0.7 * card.processors:
+        tiles = tiles._replace(width=tiles.width // 2)
+    warps = 4 if gemm_programs(p, tiles) > 2 * card.processors else 8
+    tiles = tiles._replace(depth=step * min(warps, power_of_two(depth // step)))
+    tiles = fit(tiles, tiles.tokens * p.x.itemsize + tiles.width, card.shared_memory)
+    return tiles._replace(depth=max(tiles.depth, step), warps=max(tiles.depth // step, 1))
+
+
+def token_tiles(p: Projection, tiles: Tiles) -> int:
+    """With runs, the most that they can take."""
+    tokens = p.x.shape[0]
+    runs = 1 if p.run_ends is None else min(len(p.run_ends), tokens)
+    return runs + (tokens - runs) // tiles.tokens
+
+
 def gemm_programs(p: Projection, tiles: Tiles) -> int:
-    return ceil_div(p.x.shape[0], tiles.tokens) * sum(ceil_div(width, tiles.width) for width in p.widths)
+    return token_tiles(p, tiles) * sum(ceil_div(width, tiles.width) for width in p.widths)
+
+
+def reads_base_as_stored(p: Projection, card: Hardware) -> bool:
+    """Otherwise 4-bit weights are unpacked first, and runs go to the library."""
+    tokens, depth = p.x.shape
+    if p.run_ends is not None:
+        return tokens <= 16 * len(p.run_ends) or not (
+            card.has_grouped_mm and all(map(suits_grouped_mm, p.weights))
+        )
+    has_fast_memory = card.shared_memory > 2**17  # true of the data centre's cards alone
+    return tokens <= (64 if has_fast_memory else 256) or tokens * depth * sum(p.widths) <= 2**29
 
 
 def _gemm_tiles(p: Projection, card: Hardware) -> Tiles | None:
     tokens, depth = p.x.shape
-    if not p.weights or p.x.dtype == torch.float32 or tokens > 1024:
+    if p.codes:
+        return _tiles_for_four_bits(p, card)
+    if p.run_ends is not None:
+        tiles: Tiles | None = _tiles_for_runs(tokens, len(p.run_ends))
+    elif not p.weights or p.x.dtype == torch.float32 or tokens > 1024:
         return None
-    tiles = _tiles_for_few_tokens(p, card) if tokens <= 64 else _tiles_for_one_wave(p, card)
+    else:
+        tiles = _tiles_for_few_tokens(p, card) if tokens <= 64 else _tiles_for_one_wave(p, card)
     if tiles is None:
         return None
     tiles = tiles._replace(depth=min(tiles.depth, block_for(depth)))
@@ -85,7 +133,7 @@ def plan_projection(p: Projection, card: Hardware) -> Plan:
         # These run beside the GEMM, and slow it where they crowd its processors.
         groups = most_groups(p) * ceil_div(tokens, block_t)
         programs = min(max(8 * groups * p.siblings, card.processors // 4), card.processors)
-        if tokens > 128 and depth > _DEEP:
+        if tokens > 128 and depth > _DEEP and p.run_ends is None:
             programs = min(programs, max(card.processors - gemm_programs(p, gemm), card.processors // 4))
         deep = groups == 1 or block_t == 16
         tiles, splits = (Tiles(block_t, 256, 256, 4, 3), 8) if deep else (Tiles(block_t, 256, 128, 4, 4), 4)
