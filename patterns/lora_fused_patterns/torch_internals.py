@@ -83,12 +83,13 @@ def storage_id(value: object) -> int | None:
 
 
 def operator_name(target: Any) -> str | None:
-    """The name of a torch or Python operator, or the full name of one of ours; otherwise None."""
+    """The name of a torch or Python operator, or the full name of ours or of bitsandbytes'."""
     if isinstance(target, torch._ops.OpOverload):
         target = target.overloadpacket
     if isinstance(target, torch._ops.OpOverloadPacket):
         namespace, name = target._qualified_op_name.split("::")
-        return {"aten": name, "lora_fused": f"lora_fused.{name}"}.get(namespace)
+        is_known = namespace in ("lora_fused", "bitsandbytes")
+        return name if namespace == "aten" else f"{namespace}.{name}" if is_known else None
     if isinstance(target, torch._ops.HigherOrderOperator):
         return None
     owner = getattr(target, "__objclass__", target)

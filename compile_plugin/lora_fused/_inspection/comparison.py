@@ -14,8 +14,10 @@ from lora_fused_kernels.lora import reference
 from lora_fused_kernels.lora.problem import Projection
 from lora_fused_kernels.lora.projection import add_adapters, project
 from lora_fused_patterns.rewrite.excerpts import Excerpt
-from lora_fused_patterns.torch_internals import example
+from lora_fused_patterns.torch_internals import example, registered_name
 from lora_fused_patterns.view import effects
+
+from .._compat import eager
 
 # Differences up to these pass at once. A larger one passes if float64 shows that rounding explains it.
 _FLOORS = {torch.bfloat16: 8e-3, torch.float16: 2e-3, torch.float32: 2e-5, torch.float64: 1e-10}
@@ -59,7 +61,7 @@ def compare(excerpt: Excerpt, inputs: Sequence[Any]) -> tuple[list[Verdict], lis
     errors = [_distance(new, old, old) for new, old in zip(got, want, strict=True)]
     passed = [error <= floor for error in errors]
     if not all(passed):
-        exact = _run(_in_float64(original), [_doubled(value) for value in inputs], trained)
+        exact = _run(*_in_float64(original, inputs), trained)
         # A gradient that is zero but for rounding has no scale of its own.
         largest = max((_norm(each) for each in exact[count:]), default=0.0)
         for i in (i for i, is_close in enumerate(passed) if not is_close):
@@ -169,12 +171,36 @@ def _doubled(value: Any) -> Any:
     return value.double() if isinstance(value, Tensor) and value.is_floating_point() else value
 
 
-def _in_float64(graph: fx.Graph) -> fx.Graph:
-    graph = _edited(copy.deepcopy(graph), _doubled)
-    for node in graph.nodes:
+def _has_no_float64(node: fx.Node) -> bool:
+    return (registered_name(node.target) or "").startswith(("bitsandbytes.", "higher_order."))
+
+
+def _in_own_dtypes(node: fx.Node) -> Callable[..., Any]:
+    target, fakes = node.target, fx.node.map_arg((node.args, node.kwargs), example)
+    assert callable(target)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        likes = iter(eager.tensors_in(fakes))
+        args, kwargs = eager.map_leaves(
+            lambda each: each.to(next(likes).dtype) if isinstance(each, Tensor) else each, (args, kwargs)
+        )
+        return eager.map_leaves(_doubled, target(*args, **kwargs))
+
+    return call
+
+
+def _in_float64(graph: fx.Graph, inputs: Sequence[Any]) -> tuple[fx.Graph, list[Any]]:
+    """A 4-bit base stays as it is, and so does what it alone reads: floats may hold its packed bits."""
+    graph, kept = _edited(copy.deepcopy(graph), _doubled), set[fx.Node]()
+    for node in reversed(graph.nodes):
+        if _has_no_float64(node) or (node.users and kept.issuperset(node.users)):
+            kept.add(node)
+        if _has_no_float64(node):
+            node.target = _in_own_dtypes(node)
         is_float = isinstance(example(node), Tensor) and example(node).is_floating_point()
         if node.op == "call_method" and node.target in ("float", "half", "bfloat16"):
             node.target = "double"
         elif node.op == "call_function" and is_float and not node.all_input_nodes:
             node.update_kwarg("dtype", torch.float64)
-    return graph
+    given = zip(graph.find_nodes(op="placeholder"), inputs, strict=True)
+    return graph, [value if node in kept else _doubled(value) for node, value in given]

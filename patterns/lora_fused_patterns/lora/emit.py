@@ -45,12 +45,10 @@ class _Operands:
         slots = [term.slots[which]] if term.selector else []
         return self.arrange(term.matrices[which], *slots, outputs, inputs)
 
-    def base(self) -> tuple[fx.Node | None, fx.Node | None]:
-        base = self.site.base
-        if base is None:
-            return None, None
-        weight = self.builder.cast(self.matrix(base, 0, self.frame.features, base.depth), base.dtype)
-        return weight, self.bias(base, base.dtype)
+    def weight(self, base: Term) -> fx.Node | None:
+        if base.stored:
+            return base.stored.weight.node
+        return self.builder.cast(self.matrix(base, 0, self.frame.features, base.depth), base.dtype)
 
     def bias(self, term: Term, dtype: torch.dtype) -> fx.Node | None:
         """The op multiplies it by the term's whole scale, and by none of its gates."""
@@ -96,7 +94,8 @@ class _Operands:
             kept = tuple(label for label in tokens if label not in frame.choices)
             axes = kept, frame.choices, frame.features
             apart = builder.rearrange(frame.labels, out, (tokens, frame.features), axes)
-            out, tokens = builder.cast(builder.call("sum", apart, 1), frame.root.dtype), kept
+            out, tokens = builder.call("sum", apart, 1), kept
+        out = builder.cast(out, frame.root.dtype)
         return builder.rearrange(frame.labels, out, (tokens, frame.features), self.site.axes)
 
 
@@ -128,37 +127,45 @@ def emit_projection(sites: Sequence[AdaptedSum], builder: Builder) -> list[Emitt
     """Siblings' first groups are one call. Each further group adds to its own site's result."""
     operands = [_Operands(builder, site) for site in sites]
     groups = [group_adapters(site) for site in sites]
-    bases = [each.base() for each in operands]
-    outs, implementation = _project(
-        operands,
-        [first for first, *_ in groups],
-        weights=[weight for weight, _ in bases if weight],
-        biases=[bias for _, bias in bases],
-        addends=[addend for each in operands if (addend := each.addend())],
-    )
+    outs, implementation = _project(operands, [first for first, *_ in groups], _start(operands))
     results = []
     for each, out, (_, *further) in zip(operands, outs, groups, strict=True):
         for group in further:
-            (out,), _ = _project([each], [group], weights=[], biases=[None], addends=[out])
+            (out,), _ = _project([each], [group], _added_to([out], 1, each.frame.dtype))
         results.append(Emitted(each.result(out), "project", implementation, _describe(each.site, len(sites))))
     return results
 
 
+def _added_to(addends: list[fx.Node], siblings: int, dtype: torch.dtype) -> dict[str, Any]:
+    return {"addends": addends, "biases": [None] * siblings, "out_dtype": dtype}
+
+
+def _start(operands: Sequence[_Operands]) -> dict[str, Any]:
+    """The projection's fields for what the siblings' adapters are added to."""
+    bases = [(each, each.site.base) for each in operands if each.site.base]
+    if not bases:
+        addends = [addend for each in operands if (addend := each.addend())]
+        return _added_to(addends, len(operands), operands[0].frame.dtype)
+    fields: dict[str, Any] = {
+        "weights": [each.weight(base) for each, base in bases],
+        "biases": [each.bias(base, base.dtype) for each, base in bases],
+        "out_dtype": bases[0][1].dtype,
+    }
+    if stored := [base.stored for _, base in bases if base.stored]:
+        fields["run_ends"] = stored[0].run_ends and stored[0].run_ends.node
+        fields["codes"], fields["block_size"] = stored[0].codes, stored[0].block_size
+        fields["block_scales"] = [value.node for each in stored for value in each.block_scales]
+    return fields
+
+
 def _project(
-    operands: Sequence[_Operands],
-    groups: Sequence[AdapterGroup],
-    weights: list[fx.Node],
-    biases: list[fx.Node | None],
-    addends: list[fx.Node],
+    operands: Sequence[_Operands], groups: Sequence[AdapterGroup], start: dict[str, Any]
 ) -> tuple[list[fx.Node], str]:
     builder, lead, first = operands[0].builder, groups[0], groups[0].terms[0]
-    out_dtype = lead.frame.dtype
     entries = [(o, group, term) for o, group in zip(operands, groups, strict=True) for term in group.terms]
     p = Projection.of(
-        x=operands[0].x(first, out_dtype if weights else lead.x_dtype),
-        weights=weights,
-        biases=biases,
-        addends=addends,
+        x=operands[0].x(first, start["out_dtype"] if "weights" in start else lead.x_dtype),
+        **start,
         **(_tables if first.table else _matrices)([(o, term) for o, _, term in entries]),
         scales=[float(term.scale) for _, _, term in entries],
         gates=[o.gate(term, group.gate_rows()) for o, group, term in entries],
@@ -166,7 +173,6 @@ def _project(
         dropouts=[float(term.dropout) for _, _, term in entries],
         strengths=lead.emit_strengths(builder),
         adapter_dtype=first.dtype,
-        out_dtype=out_dtype,
     )
     slots: Any
     order: Any
@@ -175,7 +181,7 @@ def _project(
         p, implementation = p._replace(slots=slots, order=order), DECOMPOSED
         outs = builder.call(projection.project_known_groups, *p, *sorted_rows)
     else:
-        slots, order = lead.emit_routing(builder)
+        slots, order = lead.emit_routing(builder, is_in_order=p.run_ends is not None)
         p = p._replace(slots=slots, order=order)
         needs_grad = any(group.frame.root.example.requires_grad for group in groups)
         implementation = projection.implementation(fx.node.map_arg(p, example), needs_grad)
@@ -204,10 +210,16 @@ def _tables(entries: Sequence[tuple[_Operands, Term]]) -> dict[str, Any]:
     }
 
 
+def _kind_of(base: Term) -> str:
+    return "base" if not base.stored else "4-bit base" if base.stored.codes else "experts' weights"
+
+
 def _describe(site: AdaptedSum, siblings: int) -> str:
     count = len(site.terms)
     parts = ["a bank of adapters" if site.terms[0].selector else f"{count} adapter{'s' * (count > 1)}"]
-    parts += ["with the base"] if site.base else [f"alone: {site.note}"] if site.note else []
+    parts += (
+        [f"with the {_kind_of(site.base)}"] if site.base else [f"alone: {site.note}"] if site.note else []
+    )
     parts += ["summed over each token's choices"] * bool(site.frame.choices)
     parts += ["with dropout"] * any(term.dropout for term in site.terms)
     parts += [f"one of {siblings} siblings"] * (siblings > 1)

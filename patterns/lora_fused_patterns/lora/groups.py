@@ -86,15 +86,17 @@ class AdapterGroup:
 
         return self.frame.root.device, labels.size(rows), tuple(map(describe, self.terms))
 
-    def emit_routing(self, builder: Builder) -> tuple[fx.Node | None, fx.Node | None]:
+    def emit_routing(
+        self, builder: Builder, is_in_order: bool = False
+    ) -> tuple[fx.Node | None, fx.Node | None]:
         """The ops' `slots` and `order`, built once for all layers that route alike."""
         if not _is_routed(self.terms[0]):
             return None, None
         labels, rows, key = self.frame.labels, self.rows(), self.routing_key()
         slots = builder.once(("slots", key), lambda: self._emit_slots(builder))
         row_length = labels.size(labels.flat(self.frame.tokens)[len(labels.flat(rows)) :])
-        is_stacked = self.terms[0].stack is not None
-        if is_stacked or labels.size(rows) == 1 or not routing.worth_grouping(labels.size(rows), row_length):
+        stays = is_in_order or self.terms[0].stack is not None
+        if stays or labels.size(rows) == 1 or not routing.worth_grouping(labels.size(rows), row_length):
             return slots, None
         return slots, builder.once(("order", key), lambda: builder.call(routing.group_rows, slots))
 

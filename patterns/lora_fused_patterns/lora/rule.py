@@ -19,6 +19,7 @@ from .emit import emit_gather_matmul, emit_projection
 from .groups import group_adapters
 from .near_misses import near_miss
 from .sites import AdaptedSum, read_adapted_sum
+from .terms import Term
 
 # The gradient's cost grows with the bank, and a table this long holds embeddings, not adapters.
 _MOST_SLOTS = 4096
@@ -92,9 +93,15 @@ def _unsupported(site: AdaptedSum) -> Reason | None:
     return None
 
 
+def _base_key(base: Term) -> Hashable:
+    stored = base.stored
+    form = stored and (stored.run_ends, stored.codes, stored.block_size, len(stored.block_scales))
+    return base.dtype, form
+
+
 def _sibling_key(site: AdaptedSum) -> Hashable:
     group, frame = group_adapters(site)[0], site.frame
-    start = "base" if site.base else site.addend and site.addend.value.dtype
+    start = _base_key(site.base) if site.base else site.addend and site.addend.value.dtype
     gate_rows = frame.labels.size(group.gate_rows())
     return group.operands_key(group.terms[0]), group.routing_key(), gate_rows, start, frame.dtype
 

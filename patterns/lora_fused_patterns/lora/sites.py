@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from lora_fused_kernels.routing import MINUS_ONE, WRAP
 
 from ..rewrite.region import Region
@@ -25,6 +27,7 @@ from ..view.canonical import (
     widens,
 )
 from ..view.factors import Axis, Factor, Mask, Network, Selector
+from .stored_base import read_stored_base
 from .terms import MOST_RANK_WITHOUT_BASE, ResultAxes, Term, read_term, result_axes_of
 
 # How deep sums of adapters may nest on the side that is added, as in y + (d1 + (d2 + d3)).
@@ -91,6 +94,14 @@ def are_exclusive(frame: ResultAxes, terms: Sequence[Term]) -> bool:
     outcomes = [outcome for _, own in choices for outcome in own]
     same_test = len(choices) == len(terms) and len({test for test, _ in choices}) == 1
     return len(terms) == 1 or (same_test and len(set(outcomes)) == len(outcomes))
+
+
+def _dtypes_agree(base: Term, site: AdaptedSum) -> bool:
+    """The op rounds its sum to the base's dtype. Under autocast, QLoRA adds bfloat16 terms in float32."""
+    root, terms = site.frame.root.dtype, {term.dtype for term in (base, *site.terms)}
+    is_widened = base.stored and root == torch.float32 and terms == {torch.bfloat16}
+    takes_x = widens(base.x.value.dtype, base.dtype) or base.dtype == site.terms[0].dtype
+    return bool(base.dtype == root or is_widened) and takes_x
 
 
 class SumReader:
@@ -251,15 +262,8 @@ class SumReader:
             rank=labels.new(op.format.rank),
             slots=[slots, slots],
             selector=Selector(total.input(op.slots, index), slots, MINUS_ONE),
-            masks=[],
-            gates=[],
-            negated_gates=[],
-            scale=1.0,
-            bias=None,
             dtype=op.dtype,
-            opened=[],
             last_matmul=total.value,
-            dropout=0.0,
             table=op.format,
             stack=stack,
             strengths=self.net.strip(total.input(op.weights, index)) if op.weights else None,
@@ -387,8 +391,14 @@ class SumReader:
 
     def _join_base(self, site: AdaptedSum, start: Factor) -> None:
         frame = self.frame
-        base = read_term(frame, replace(start, shared=False), 1) if start.value.contracts else None
-        if base is None or base.selector or base.masks or base.gates or base.scale != 1:
+        base = (
+            read_term(frame, replace(start, shared=False), 1)
+            if start.value.contracts
+            else read_stored_base(frame, start, site.terms[0])
+        )
+        if isinstance(base, str):
+            site.note = base
+        elif base is None or base.selector or base.masks or base.gates or base.scale != 1:
             site.note = "the base is not a plain matmul"
         elif not all(is_readable(factor.value.example) for factor in base.inputs()):
             site.note = "the base weight is a tensor subclass"
@@ -396,9 +406,7 @@ class SumReader:
             site.note = "the base output is also used elsewhere"
         elif base.x_key(frame) != site.terms[0].x_key(frame):
             site.note = "the base has another input"
-        elif base.dtype != frame.root.dtype or not (
-            widens(base.x.value.dtype, base.dtype) or base.dtype == site.terms[0].dtype
-        ):
+        elif not _dtypes_agree(base, site):
             site.note = "the base has another dtype"
             if isinstance(frame.root.op, Cast):
                 site.terms.clear()  # without the cast, the sum may still take its base along

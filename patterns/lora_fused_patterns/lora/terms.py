@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from lora_fused_kernels.library import FLOAT_DTYPES
 from lora_fused_kernels.lora.table import Format
 
-from ..view.canonical import Add, Dropout, Gather, OneHot, Value, Where
+from ..view.canonical import Add, Dropout, Gather, OneHot, StoredLinear, Value, Where
 from ..view.factors import Axis, Factor, Labels, Mask, Network, Selector
 
 # Real spellings open in about ten steps; the bound keeps the pass linear in the graph's size.
@@ -79,18 +79,18 @@ class Term:
     x: Factor
     depth: Axis  # x's features
     matrices: list[Factor]  # in the order in which they apply
-    rank: Axis
-    slots: list[Axis]  # each matrix's slot axis
-    selector: Selector | None
-    masks: list[Mask]
-    gates: list[Factor]
-    negated_gates: list[Factor]  # those of the gates that are masks, and pass where false
-    scale: float
-    bias: Bias | None
     dtype: torch.dtype
-    opened: list[Factor]
     last_matmul: Value
-    dropout: float
+    opened: list[Factor] = field(default_factory=list)
+    rank: Axis = ()
+    slots: Sequence[Axis] = ()  # each matrix's slot axis
+    selector: Selector | None = None
+    masks: Sequence[Mask] = ()
+    gates: Sequence[Factor] = ()
+    negated_gates: Sequence[Factor] = ()  # those of the gates that are masks, and pass where false
+    scale: float = 1.0
+    bias: Bias | None = None
+    dropout: float = 0.0
     rows: tuple[int, ...] | None = None  # it applies only to these rows of the leading axis `row_axis`
     row_axis: Axis = ()
     some_rows: Axis = ()  # the axis of those rows, if x holds no others
@@ -98,6 +98,7 @@ class Term:
     table: Format | None = None  # both matrices are then one table of addresses
     stack: Axis | None = None  # of a table's index, if a row uses several of its adapters
     strengths: Factor | None = None  # one for each entry of a table's index
+    stored: StoredLinear | None = None  # of a base; `matrices` are then all that holds its weight
 
     def inputs(self) -> list[Factor]:
         inputs = [self.x, *self.matrices, *self.gates, *(mask.condition for mask in self.masks)]

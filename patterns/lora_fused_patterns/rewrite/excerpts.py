@@ -123,7 +123,7 @@ class ExcerptCutter:
 
     def _is_plumbing(self, node: fx.Node) -> bool:
         value = self._values.get(node)
-        if value is None or value.contracts:
+        if value is None or value.is_costly:
             return False
         return value.op is not None or effects.is_cheap_and_pure(node)
 

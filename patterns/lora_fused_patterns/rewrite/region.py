@@ -94,6 +94,6 @@ def overwritten_later(view: GraphView, region: Region) -> set[int | None]:
 def _can_move(value: Value) -> bool:
     if value.origin.op in ("placeholder", "get_attr"):
         return True
-    if value.is_write or value.contracts:
+    if value.is_write or value.is_costly:
         return False
     return value.op is not None or effects.is_cheap_and_pure(value.origin)

@@ -76,6 +76,10 @@ class Value:
         return isinstance(self.op, Integers) or (isinstance(self.op, Iota) and self.own_node is None)
 
     @property
+    def is_costly(self) -> bool:
+        return self.contracts or isinstance(self.op, StoredLinear)
+
+    @property
     def is_write(self) -> bool:
         return self.overwrites is not None and self.op is not None
 
@@ -131,6 +135,20 @@ class AddAdapters:
     weights: Value | None
     dtype: torch.dtype
     format: Format
+
+
+@dataclass(frozen=True)
+class StoredLinear:
+    """`linear`, with a weight that is stored as those fields of a `Projection` say."""
+
+    x: Value
+    weight: Value
+    bias: Value | None = None
+    run_ends: Value | None = None
+    codes: str = ""
+    block_size: int = 0
+    block_scales: tuple[Value, ...] = ()
+    wrapper: Value | None = None  # the call whose tuple it is taken from
 
 
 @dataclass(frozen=True)
@@ -251,6 +269,7 @@ Op = (
     | Dropout
     | Add
     | AddAdapters
+    | StoredLinear
     | Where
     | Function
     | AlongAxis

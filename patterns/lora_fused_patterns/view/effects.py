@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from ..torch_internals import declares_no_writes, example, operator_name
+from .wrapped import wrapped_in
 
 _AUGMENTED = {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "truediv", "setitem": "setitem"}
 _OTHER_WRITERS = {"ifloordiv", "imod", "ipow", "imatmul", "iand", "ior", "ixor", "ilshift", "irshift"}
@@ -77,6 +78,8 @@ def written(node: fx.Node) -> list[fx.Node]:
     if not node.op.startswith("call") or (declared := declares_no_writes(node.target)):
         return []
     name = name_of(node)
+    if name is None and wrapped_in(node):
+        return []
     if name is None or name in _UPDATE_STATISTICS or _asks_in_place(node):
         return _tensors((node.args, node.kwargs))
     if functional_name(name) or name in _OTHER_WRITERS:

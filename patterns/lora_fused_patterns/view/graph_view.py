@@ -14,8 +14,9 @@ from torch import fx
 
 from ..torch_internals import example, is_plain_tensor, is_readable, storage_id, symbolic
 from . import effects, spellings
-from .canonical import Add, Cast, Integers, Op, Product, Reshape, Value, Where, operands
+from .canonical import Add, Cast, Integers, Op, Product, Reshape, StoredLinear, Value, Where, operands
 from .sizes import Size, memory_order
+from .wrapped import FOUR_BIT_MATMUL, Wrapped, result_of_wrapped
 
 T = TypeVar("T")
 
@@ -132,6 +133,8 @@ class GraphView:
         elif target and functional and target is node.args[0]:
             trial = replace(value)
             value.visible_write = trial.op if self._read(trial, functional) else None
+        elif wrapped := result_of_wrapped(node):
+            self._read_wrapped(value, wrapped)
         elif name and not written:
             self._read(value, name)
         if value.op is None:
@@ -154,15 +157,21 @@ class GraphView:
         for storage in {storage_id(example(n)) for n in written} if written else ():
             self._writes[storage].append(value.position)
 
-    def _read(self, value: Value, name: str) -> bool:
-        node = value.origin
+    def _read_wrapped(self, value: Value, wrapped: Wrapped) -> None:
+        if self._read(value, FOUR_BIT_MATMUL, wrapped) and wrapped.wrapper is not value.origin:
+            assert isinstance(value.op, StoredLinear)
+            _define(value, replace(value.op, wrapper=self._current[wrapped.wrapper]))
+
+    def _read(self, value: Value, name: str, wrapped: Wrapped | None = None) -> bool:
+        node = wrapped.wrapper if wrapped else value.origin
         if not spellings.is_known(name) or 0 in value.shape or not is_readable(value.example):
             return False
         if self._reshaped and not all(
             map(self.is_trusted, [value, *map(self._contents, node.all_input_nodes)])
         ):
             return False
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._argument)
+        call = wrapped or node
+        args, kwargs = fx.node.map_arg((call.args, call.kwargs), self._argument)
         op = spellings.read(name, _Call(self, value), args, dict(kwargs))
         if op is None:
             return False

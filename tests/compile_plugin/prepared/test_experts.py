@@ -174,23 +174,49 @@ def test_the_triton_kernels_and_verify(backend, trains):
     assert len(report.checks) == len(wrappers(fast))
 
 
+class Experts(nn.Module):
+    """One mixture's experts, with the choices as an input: rounding could change a router's."""
+
+    def __init__(self, name):
+        super().__init__()
+        self.wrapper = max(wrappers(mixture(name)), key=lambda each: len(wrappers(each)))
+        self.wrapper.get_base_layer().config._experts_implementation = "eager"
+
+    def forward(self, x, chosen, shares):
+        return self.wrapper(x, chosen, shares)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", list(FAMILIES)[:2])
+def test_in_half_precision_the_experts_weights_join_their_adapters(name, kernels):
+    dtype, names = torch.bfloat16 if DEVICE == "cuda" else torch.float16, ["a2", "__base__", "a0", "a1"] * 5
+    plain = Experts(name).to(dtype)
+    wide, fast = copy.deepcopy(plain).double(), twins(plain, options={**QUICK, "verify": True})[0]
+    chosen = torch.rand(20, 3, device=DEVICE).argsort()[:, :2]  # the last expert is idle
+    x, shares = randn(20, 32, dtype=dtype), randn(20, 2, dtype=dtype)
+
+    def row_by_row(model, dtype):
+        outs = {}
+        for own in set(names):
+            for wrapper in wrappers(model):
+                wrapper.set_adapter([own] * (own != "__base__"))
+            outs[own] = model(x.to(dtype), chosen, shares.to(dtype))
+        return torch.stack([outs[own][row] for row, own in enumerate(names)])
+
+    with lora_fused.capture() as report, torch.no_grad():
+        got = fast(x, chosen, shares, adapter_names=names)
+        eager, want = row_by_row(plain, dtype), row_by_row(wide, torch.float64)
+    assert ["with the experts' weights" in each.detail for each in report.rewrites] == [True, True], report
+    assert len(report.checks) == 2 and rms_error(got, want) <= 2 * rms_error(eager, want)
+
+
 @pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this torch has no grouped_mm")
 @pytest.mark.parametrize("name", list(FAMILIES)[:2])
 @pytest.mark.parametrize("is_grouped", [False, True])
 def test_bfloat16_is_as_precise_as_plain_peft(name, is_grouped, monkeypatch):
-    monkeypatch.setattr("lora_fused._prepared.kinds.experts._has_grouped_matmul", lambda _: is_grouped)
-
-    class Experts(nn.Module):
-        def __init__(self, wrapper):
-            super().__init__()
-            self.wrapper = wrapper
-
-        def forward(self, x, chosen, shares):
-            return self.wrapper(x, chosen, shares)
-
-    plain = Experts(max(wrappers(mixture(name)), key=lambda each: len(wrappers(each)))).bfloat16()
+    monkeypatch.setattr("lora_fused_kernels.lora.grouped.has_grouped_mm", lambda _: is_grouped)
+    plain = Experts(name).bfloat16()
     wide, fast = copy.deepcopy(plain).double(), twins(plain)[0]
-    wide.wrapper.get_base_layer().config._experts_implementation = "eager"
     chosen = torch.rand(40, 4, device=DEVICE).argsort()[:, :2]
     x, shares = randn(40, 32).bfloat16(), randn(40, 2).bfloat16()
 

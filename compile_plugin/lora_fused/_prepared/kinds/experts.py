@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lora_fused_kernels.lora.grouped import grouped_linear
 from lora_fused_kernels.lora.table import Format, aligned_like
 from lora_fused_kernels.routing import ERROR, route
 
@@ -21,32 +21,11 @@ from ..store.slots import Room, Use
 from ..store.stacks import Stack
 from ..store.watch import Snapshot
 from .kind import Operands, Reading, Reason, why_called
-from .linear import ByAddress, LinearOperands, Stacked, routed_product
+from .linear import ByAddress, LinearOperands, Stacked
 from .parameter import Parameter, is_plain_weight
 from .rows import Rows
 
 _OUTER = "lora_fused_outer"  # the keyword by which a wrapper hands its operands to the one inside
-
-
-def _has_grouped_matmul(weight: Tensor) -> bool:
-    """Elsewhere torch's own waits for the host, which a CUDA graph cannot."""
-    is_bf16 = weight.is_cuda and torch.version.hip is None and weight.dtype == torch.bfloat16
-    is_aligned = weight.is_contiguous() and not any(size % 8 for size in weight.shape[1:])
-    if not (is_bf16 and is_aligned and hasattr(F, "grouped_mm")):
-        return False
-    return torch.cuda.get_device_capability(weight.device)[0] in (9, 10)
-
-
-def _base(experts: Any, name: str, x: Tensor, ids: Tensor, is_grouped: bool) -> Tensor:
-    """For choices that are sorted by their experts' `ids`."""
-    weight = getattr(experts, name)
-    weight, x = weight.mT if experts.is_transposed else weight, x.to(weight.dtype)
-    if is_grouped:
-        ends = (ids <= torch.arange(len(weight), device=ids.device)[:, None]).sum(1).int()
-        out: Tensor = F.grouped_mm(x, weight.mT, offs=ends)
-    else:
-        out = routed_product(x, weight, ids, weight.dtype)
-    return out + getattr(experts, f"{name}_bias")[ids].to(out.dtype) if experts.has_bias else out
 
 
 def _add(
@@ -61,7 +40,6 @@ def _add(
 @dataclass(eq=False, slots=True)
 class ExpertsOperands:
     adapters: ByAddress | Stacked
-    is_grouped: bool
 
     def apply(self, layer: peft.ParameterWrapper, rows: Rows, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if x.numel() == 0 or not self.adapters.takes(x):
@@ -82,6 +60,7 @@ class ExpertsOperands:
         experts, count, choices = layer.base_layer, layer.num_experts, chosen.shape[1]
         ids, order = chosen.flatten().sort(stable=True)
         ids = route(ids, None, count, ERROR, "expert index")
+        ends = (ids <= torch.arange(count, device=ids.device)[:, None]).sum(1).int()
         row = order // (choices * rows.entries_in_each(rows.slots.shape[0], layer, x))
         columns = [
             (
@@ -92,10 +71,16 @@ class ExpertsOperands:
         ]
 
         def project(name: str, inputs: Tensor) -> Tensor:
-            total = base = _base(experts, name, inputs, ids, self.is_grouped)
+            weight = getattr(experts, name)
+            total = grouped_linear(
+                inputs.to(weight.dtype), weight.mT if experts.is_transposed else weight, ends
+            )
             for entries, weights in columns if name in by_name else ():
                 total = _add(by_name[name], total, inputs, entries, weights)
-            return total.to(base.dtype)
+            total = total.to(weight.dtype)
+            return (
+                total + getattr(experts, f"{name}_bias")[ids].to(total.dtype) if experts.has_bias else total
+            )
 
         up, down = transformers.projections_of(experts)
         # Through a permutation, so that the gradient is a sum in a fixed order and not one of atomics.
@@ -169,8 +154,5 @@ class Experts(Parameter):
         return super()._table(format, use)
 
     def operands(self, use: Use) -> Operands | None:
-        linear, experts = super().operands(use), self.layer.get_base_layer()
-        if not isinstance(linear, LinearOperands):
-            return None
-        weights = (getattr(experts, name) for name in transformers.projections_of(experts))
-        return ExpertsOperands(linear.adapters, all(map(_has_grouped_matmul, weights)))
+        linear = super().operands(use)
+        return ExpertsOperands(linear.adapters) if isinstance(linear, LinearOperands) else None
