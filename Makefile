@@ -49,7 +49,8 @@ peers: $(INSTALLED)
 		vllm==0.35.0 flashinfer-python==0.7.8 flag_gems==5.0.2
 	$(BIN)/pip download --no-deps --only-binary :all: --dest .peers \
 		--python-version 3.12 --platform manylinux_2_34_x86_64 sglang==1.0.1 axolotl==0.21.0
-	unzip -qo .peers/vllm-*.whl "vllm/lora/ops/*" "vllm/v1/attention/ops/*merge_attn*" -d .peers
+	unzip -qo .peers/vllm-*.whl "vllm/lora/ops/*" "vllm/v1/attention/ops/*merge_attn*" \
+		vllm/triton_utils/allocation.py -d .peers
 	unzip -qo .peers/flashinfer*.whl "flashinfer/triton/*" -d .peers
 	unzip -qo .peers/flag_gems-*.whl "flag_gems/ops/embedding.py" "flag_gems/utils/triton_lang_ext*" -d .peers
 	unzip -qo .peers/sglang-*.whl "sglang/kernels/ops/lora/common/*" "sglang/srt/lora/dense/*" \

@@ -135,7 +135,7 @@ def _prepare_base(*workloads: Workload) -> list[Variant]:
 
 
 def _without_adapters(workload: Workload) -> Workload:
-    """With the one that every workload has, which the base does not use."""
+    """With the one that every workload has, which the base does not use. A 4-bit model's base is bf16."""
     kept = ("rows", "row_length", "device", "tuned", "whole", "experts", "packed", "small")
     return Workload(adapters=1, **{key: getattr(workload, key) for key in kept})
 
@@ -181,6 +181,7 @@ PREFILL = [Workload(8, 1024, 1)]
 PREFILL_RANKS = [Workload(8, 1024, 1, rank=128), Workload(8, 1024, 8, prepared=True, rank=64)]
 PACKED = [Workload(1, 8192, 8, prepared=True, packed=True)]
 EXPERTS = [Workload(*shape, prepared=True, experts=True) for shape in ((32, 1, 1), (32, 1, 4), (4, 1024, 1))]
+NF4 = [Workload(8, 1, 1, nf4=True), Workload(1, 1, 1, nf4=True), Workload(32, 1, 8, prepared=True, nf4=True)]
 CPU = [Workload(16, 1, 1, "cpu"), Workload(16, 1, 8, "cpu")]
 PREPARED = [
     Workload(32, 1, 8, prepared=True, bf16_adapters=8),

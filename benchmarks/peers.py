@@ -9,7 +9,7 @@ import logging
 import os
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,15 @@ _KERNELS = "vllm.lora.ops.triton_ops"
 class _Platform:
     def is_cuda(self) -> bool:
         return torch.version.hip is None
+
+    def is_cuda_alike(self) -> bool:
+        return True
+
+    def is_xpu(self) -> bool:
+        return False
+
+    def num_compute_units(self, device: int) -> int:
+        return torch.cuda.get_device_properties(device).multi_processor_count
 
     def has_device_capability(self, capability: int) -> bool:
         return torch.cuda.get_device_capability() >= divmod(capability, 10)
@@ -42,6 +51,8 @@ def _stand_in_for_the_rest_of_vllm() -> None:
     """vLLM pins its own torch, but its kernel files need only these names from the package."""
     import triton
 
+    from lora_fused_kernels.gpu.hardware import hardware
+
     names: dict[str, dict[str, Any]] = {
         "vllm.envs": {
             "VLLM_BATCH_INVARIANT": False,
@@ -49,10 +60,16 @@ def _stand_in_for_the_rest_of_vllm() -> None:
             "VLLM_LORA_DISABLE_PDL": False,
             "VLLM_LORA_ENABLE_DUAL_STREAM": False,
         },
+        "vllm.distributed": dict.fromkeys(
+            f"tensor_model_parallel_all_{each}" for each in ("gather", "reduce")
+        ),
         "vllm.logger": {"init_logger": lambda name: _Silent()},
         "vllm.platforms": {"current_platform": _Platform()},
         "vllm.triton_utils": {"triton": triton, "tl": triton.language},
         "vllm.utils.math_utils": {"next_power_of_2": triton.next_power_of_2},
+        "vllm.utils.mem_utils": {
+            "get_max_shared_memory_bytes": lambda device: hardware(torch.device("cuda", device)).shared_memory
+        },
         "vllm.utils.torch_utils": {
             "direct_register_custom_op": lambda **kwargs: None,
             "async_tensor_h2d": lambda data, dtype, device: torch.tensor(data, dtype=dtype, device=device),
@@ -102,6 +119,12 @@ def load_vllm() -> types.SimpleNamespace:
         metadata=importlib.import_module(f"{_KERNELS}.lora_kernel_metadata").LoRAKernelMeta,
         merge=importlib.import_module("vllm.v1.attention.ops.triton_merge_attn_states").merge_attn_states,
     )
+
+
+def load_vllm_moe() -> Callable[..., None]:
+    if FOLDER.joinpath("vllm").is_dir():
+        _stand_in_for_the_rest_of_vllm()
+    return importlib.import_module(f"{_KERNELS}.fused_moe_lora_op")._fused_moe_lora
 
 
 def load_flashinfer() -> types.ModuleType:

@@ -53,6 +53,7 @@ class Workload(NamedTuple):
     experts: bool = False
     packed: bool = False  # one row holds many sequences
     small: bool = False
+    nf4: bool = False  # with nested scales
 
     def __str__(self) -> str:
         kind = f"decode, rows {self.rows}"
@@ -60,7 +61,7 @@ class Workload(NamedTuple):
             kind = f"prefill, {self.rows} x {self.row_length}"
         kind += f" packed from {len(self.lengths())}" * self.packed
         model = "CPU, " * (self.device == "cpu") + "Llama-3-8B, " * self.whole + "experts, " * self.experts
-        model += "Qwen3-0.6B, " * self.small
+        model += "Qwen3-0.6B, " * self.small + "NF4, " * self.nf4
         adapters = f"adapters {self.adapters}" + f" of {self.loaded}" * bool(self.unused_adapters)
         adapters += ", trainable tokens" * bool(self.trainable_tokens)
         adapters += f", rank {self.rank}" * (self.rank != 16)
@@ -151,6 +152,18 @@ def with_adapters(base: Any, workload: Workload) -> Any:
     return adapted
 
 
+def _quantise(model: Any, device: str) -> None:
+    """As transformers does when it loads a checkpoint in 4 bits."""
+    import bitsandbytes
+
+    for path, dense in [each for each in model.model.named_modules() if isinstance(each[1], nn.Linear)]:
+        sizes = dense.in_features, dense.out_features
+        layer = bitsandbytes.nn.Linear4bit(*sizes, False, torch.bfloat16, quant_type="nf4", device="meta")
+        layer.weight = bitsandbytes.nn.Params4bit(dense.weight.data, quant_type="nf4", module=layer)
+        model.model.set_submodule(path, layer.to(device))
+    model.is_loaded_in_4bit = True
+
+
 def random_models(workload: Workload) -> tuple[Any, Any]:
     """The base model, and a PEFT model on the same weights."""
     torch.manual_seed(0)
@@ -165,4 +178,6 @@ def random_models(workload: Workload) -> tuple[Any, Any]:
         config = Qwen3Config(**SMALL)
     with torch.device(workload.device):
         base = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    if workload.nf4:
+        _quantise(base, workload.device)
     return base, with_adapters(base, workload)
