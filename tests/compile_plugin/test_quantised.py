@@ -1,16 +1,18 @@
 """QLoRA, with the real libraries. On a GPU a 4-bit base joins its adapters, and any other is left alone."""
 
 import copy
+import functools
 
 import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import lora_fused
 from graph_runs import no_compile
 from peft_models import adapted, base_llama, prompt
-from support import DEVICE, QUICK, assert_close, randn, rms_error
+from support import DEVICE, QUICK, assert_close, needs_compiled_checkpoints, randn, rms_error
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 
@@ -33,7 +35,7 @@ def quantised(library, folder):
 
 
 @pytest.mark.parametrize("prepared", [False, True], ids=["stock", "prepared"])
-@pytest.mark.parametrize("library", ["4bit", "torchao"])
+@pytest.mark.parametrize("library", ["4bit", pytest.param("8bit", marks=pytest.mark.slow), "torchao"])
 def test_training(library, prepared, tmp_path):
     model, batch = quantised(library, tmp_path), prompt()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -154,13 +156,28 @@ def test_a_prepared_model_reads_4_bit_weights_for_every_mix(bnb, kernels):
 @pytest.mark.parametrize("prepared", [False, True], ids=["stock", "prepared"])
 def test_training_saves_no_unpacked_weight(bnb, kernels, prepared):
     model, exact = qlora(bnb)
-    compile = lora_fused.compile if prepared else lambda each: torch.compile(each, backend="lora_fused")
+    compile = functools.partial(
+        lora_fused.compile if prepared else torch.compile, backend="lora_fused", dynamic=True
+    )
     x, saved = randn(2, 3, 128, dtype=F16), []
     check(model, exact, x, True, lambda: compile(model))
     with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
         compile(model)(x.requires_grad_())
     assert any(each.dtype == torch.uint8 for each in saved)
     assert max(each.numel() for each in saved if each.is_floating_point()) < 24 * 64
+
+
+@pytest.mark.slow
+def test_a_checkpoint_with_two_adapters_that_drop_out(bnb, kernels):
+    needs_compiled_checkpoints()
+    model, exact = qlora(bnb, ranks=(4, 8))
+    for each in (model, exact):
+        each.base_model.set_adapter(["a0", "a1"])
+        for dropouts in (layer.lora_dropout for layer in each.modules() if hasattr(layer, "lora_A")):
+            dropouts.update({name: nn.Dropout(1e-9) for name in dropouts})  # each then has a pass of its own
+    checkpointed = functools.partial(checkpoint, model, use_reentrant=False)
+    fast = torch.compile(lambda x: checkpointed(x), backend="lora_fused", options=QUICK)
+    check(model, exact, randn(2, 3, 128, dtype=F16), True, lambda: fast)
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import lora_fused
 from peft_models import twins
@@ -61,27 +61,61 @@ def test_trained_adapters_give_eagers_logits(trained, no_grad):
         assert (want - plain)[:2].abs().amax((1, 2)).min() > 1  # the adapters did learn
 
 
+def losses_of(model, steps, rate):
+    texts = [text for _, text in LESSONS.values()]
+    batch = AutoTokenizer.from_pretrained(NAME)(texts, padding=True, return_tensors="pt").to(DEVICE)
+    labels, losses = batch.input_ids.masked_fill(batch.attention_mask == 0, -100), []
+    model.gradient_checkpointing_enable()
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], rate)
+    for _ in range(steps):
+        losses.append(model(**batch, labels=labels, use_cache=False).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return torch.stack(losses).detach()
+
+
+@pytest.mark.slow
+def test_a_4_bit_model_follows_eagers_loss_curve_and_tokens():
+    needs_compiled_checkpoints()
+    pytest.importorskip("bitsandbytes")
+    layers, is_joined = 30 if DEVICE == "cuda" else 2, DEVICE == "cuda"
+
+    def load():
+        torch.manual_seed(0)
+        config = BitsAndBytesConfig(
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=torch.bfloat16,
+        )  # fmt: skip
+        base = AutoModelForCausalLM.from_pretrained(
+            NAME,
+            dtype=torch.bfloat16,
+            num_hidden_layers=layers,
+            quantization_config=config,
+            device_map=DEVICE,
+        )
+        return get_peft_model(
+            base, LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
+        ).train()
+
+    models = lora_fused.compile(load(), options=QUICK), load()
+    start = AutoTokenizer.from_pretrained(NAME)("SELECT name", return_tensors="pt").to(DEVICE)
+    with lora_fused.capture() as report:
+        ours, eagers = (losses_of(model, 20, 1e-3 if is_joined else 5e-3) for model in models)
+        tokens = [model.eval().generate(**start, max_new_tokens=6, do_sample=False) for model in models]
+    assert report.counts["lora"] >= 2 * 7 * layers
+    assert all(("with the 4-bit base" in each.detail) == is_joined for each in report.rewrites)
+    assert eagers[-1] < eagers[0] / 4 and (ours - eagers).abs().max() < eagers[0] / 20
+    assert torch.equal(*tokens)
+
+
 @pytest.mark.slow
 def test_thirty_steps_follow_eagers_loss_curve():
     needs_compiled_checkpoints()
     config = LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
     fast, plain = twins(get_peft_model(load_base(30), config).train())
-    texts = [text for _, text in LESSONS.values()]
-    batch = AutoTokenizer.from_pretrained(NAME)(texts, padding=True, return_tensors="pt").to(DEVICE)
-    labels, curves = batch.input_ids.masked_fill(batch.attention_mask == 0, -100), []
     with lora_fused.capture() as report:
-        for model in (fast, plain):
-            model.gradient_checkpointing_enable()
-            optimizer, losses = (
-                torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 2e-4),
-                [],
-            )
-            for _ in range(30):
-                losses.append(model(**batch, labels=labels, use_cache=False).loss)
-                losses[-1].backward()
-                optimizer.step()
-                optimizer.zero_grad()
-            curves.append(torch.stack(losses).detach())
+        curves = [losses_of(model, 30, 2e-4) for model in (fast, plain)]
     assert report.counts["lora"] == 210 and curves[1][-1] < curves[1][0] / 2
     assert_close(*curves, 2e-3)
 

@@ -4,7 +4,7 @@ import operator
 import re
 from typing import Any, NamedTuple
 
-from torch import fx
+from torch import Tensor, fx
 
 from ..torch_internals import example, registered_name
 
@@ -21,7 +21,8 @@ class Wrapped(NamedTuple):
 
 
 def _calls(body: fx.GraphModule) -> list[fx.Node]:
-    return [node for node in body.graph.nodes if node.op.startswith("call") and example(node) is not None]
+    calls = (node for node in body.graph.nodes if node.op.startswith("call"))
+    return [node for node in calls if isinstance(example(node), Tensor)]
 
 
 def wrapped_in(wrapper: fx.Node) -> Wrapped | None:
