@@ -76,9 +76,10 @@ class Block(nn.Module):
         return self.down(self.gate(x).tanh() + self.up(x))
 
 
-def qlora(bnb, dtype=F16, compute=None, depth=128, block_size=64, ranks=(4,), **storage):
+def qlora(bnb, dtype=F16, compute=None, depth=128, block_size=64, ranks=(4,), use_dora=False, **storage):
     """A 4-bit model, and the same with its weights unpacked into float64."""
     storage = {"quant_type": "nf4", **storage}
+    adapt = functools.partial(adapted, ranks=ranks, target_modules=["gate", "up", "down"], use_dora=use_dora)
 
     def linear(inputs, outputs, bias):
         layer = bnb.nn.Linear4bit(inputs, outputs, bias, compute or dtype, **storage).to(dtype)
@@ -86,10 +87,10 @@ def qlora(bnb, dtype=F16, compute=None, depth=128, block_size=64, ranks=(4,), **
         layer.support_avx512bf16_for_cpu = False  # or it repacks the weight for a kernel of its own
         return layer
 
-    model = adapted(Block(linear, depth).to(DEVICE), ranks, target_modules=["gate", "up", "down"])
+    model = adapt(Block(linear, depth).to(DEVICE))
     exact = Block(nn.Linear, depth)
     exact.is_loaded_in_4bit = False
-    exact, weights = adapted(exact, ranks, target_modules=["gate", "up", "down"]).double(), model.state_dict()
+    exact, weights = adapt(exact).double(), model.state_dict()
     for name, parameter in exact.named_parameters():
         own = model.get_parameter(name)
         if hasattr(own, "quant_state"):
@@ -177,7 +178,17 @@ def test_a_checkpoint_with_two_adapters_that_drop_out(bnb, kernels):
             dropouts.update({name: nn.Dropout(1e-9) for name in dropouts})  # each then has a pass of its own
     checkpointed = functools.partial(checkpoint, model, use_reentrant=False)
     fast = torch.compile(lambda x: checkpointed(x), backend="lora_fused", options=QUICK)
-    check(model, exact, randn(2, 3, 128, dtype=F16), True, lambda: fast)
+    check(model, exact, x := randn(2, 3, 128, dtype=F16), True, lambda: fast)
+    with torch.profiler.profile() as profile:
+        outcome(model, x, True, fast)
+    assert not [each.key for each in profile.key_averages() if "bitsandbytes" in each.key]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trains", [False, True], ids=["inference", "training"])
+def test_dora(bnb, kernels, trains):
+    model, exact = qlora(bnb, use_dora=True)
+    check(model, exact, randn(2, 3, 128, dtype=F16), trains, lambda: lora_fused.compile(model, options=QUICK))
 
 
 @pytest.mark.slow

@@ -36,7 +36,8 @@ def read_stored_base(frame: ResultAxes, start: Factor, adapter: Term) -> Term | 
 
     bias = Bias(net.strip(out.input(op.bias, out.axes[-1:])), 1.0, (), 0) if op.bias else None
     matrices = [whole(each) for each in (op.weight, op.run_ends, *op.block_scales) if each]
-    opened = [*trail, *net.opened, *([whole(op.wrapper)] if op.wrapper else [])]
+    wrapping = (op.wrapper, *op.wrapper.users) if op.wrapper else ()
+    opened = [*trail, *net.opened, *map(whole, wrapping)]
     return Term(x, depth, matrices, bias=bias, dtype=dtype, opened=opened, last_matmul=out.value, stored=op)
 
 

@@ -38,6 +38,8 @@ def wrapped_in(wrapper: fx.Node) -> Wrapped | None:
         return None
     if registered_name(call.target) != f"{FOUR_BIT_MATMUL}.default" or any(v.target != "view" for v in views):
         return None
+    if forward.graph.output_node().all_input_nodes[0] is not call:
+        return None
     inner = forward.graph.find_nodes(op="placeholder")
     outer: dict[Any, Any] = dict(zip(inner[::-1], wrapper.args[:1:-1], strict=False))  # `ctx` may come first
     for view in views:  # of the packed weight, whose shape means nothing
@@ -46,7 +48,8 @@ def wrapped_in(wrapper: fx.Node) -> Wrapped | None:
 
 
 def result_of_wrapped(node: fx.Node) -> Wrapped | None:
-    """From torch 2.11 on the wrapper returns a tuple."""
-    if node.target is operator.getitem and node.args == (node.prev, 0) and len(node.prev.users) == 1:
-        return wrapped_in(node.prev) if isinstance(example(node.prev), tuple) else None
+    """Newer torch returns a tuple, and under a checkpoint adds inner values that nothing reads."""
+    if node.target is operator.getitem and node.args == (node.prev, 0):
+        is_only_use = not any(user.users for user in node.prev.users if user is not node)
+        return wrapped_in(node.prev) if is_only_use and isinstance(example(node.prev), tuple) else None
     return None if isinstance(example(node), tuple) else wrapped_in(node)
