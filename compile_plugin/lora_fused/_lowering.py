@@ -23,7 +23,8 @@ from . import _openxla
 from ._compat import dynamo, inductor
 from ._compat.dynamo import Compiled
 from ._kernel_builds import building_kernels
-from ._options import Options
+from ._options import CUDA_GRAPHS, Options
+from ._pieces import Lowering, lower_in_pieces
 
 
 @functools.cache
@@ -57,19 +58,30 @@ def _suited_to_our_ops(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"cpp_wrapper": False}
 
 
-def lower(graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Compiled:
+def _may_share_code(settings: dict[str, Any]) -> bool:
+    """Freezing bakes weights into the code, and torch would record each piece as a CUDA graph of its own."""
+    names = ("freezing", CUDA_GRAPHS)
+    is_set = any(settings.get(name, inductor.inductor_setting(name)) for name in names)
+    return not is_set and not torch.is_grad_enabled()
+
+
+def lower(graph: fx.GraphModule, inputs: Sequence[Any], options: Options, by_block: bool = False) -> Compiled:
+    """With `by_block`, layers that are alike are compiled once."""
     on_xla = any(isinstance(value, torch.Tensor) and value.device.type == "xla" for value in inputs)
     compiler = options.lower or ("openxla" if on_xla else "inductor")
     ours = [node for part in parts_of(graph).values() for node in part.graph.nodes if is_our_op(node.target)]
     if compiler == "openxla":
         setup.require(with_jax=bool(ours))
+        lowering: Lowering = _openxla.lower
+    elif compiler == "inductor":
+        _skip_the_dispatcher()
+        settings = _suited_to_our_ops(options.inductor) if ours else options.inductor
+        lowering = functools.partial(inductor.run_inductor, options=settings)
+    else:
+        lowering = functools.partial(dynamo.run_backend, compiler)
     # A graph without our ops shares Inductor's own cache entries.
     tag = dynamo.cache_tag(source_hash()) if ours else contextlib.nullcontext()
     with tag, building_kernels(ours):
-        if compiler == "inductor":
-            _skip_the_dispatcher()
-            settings = _suited_to_our_ops(options.inductor) if ours else options.inductor
-            return inductor.run_inductor(graph, inputs, settings)
-        if compiler == "openxla":
-            return _openxla.lower(graph, inputs)
-        return dynamo.run_backend(compiler, graph, inputs)
+        if by_block and not on_xla and compiler != "openxla" and _may_share_code(options.inductor):
+            return lower_in_pieces(graph, inputs, lowering)
+        return lowering(graph, inputs)

@@ -11,6 +11,7 @@ from lora_fused_patterns.driver import FAMILIES
 from ._compat import inductor
 
 LOWERINGS = ("inductor", "openxla", "aot_eager")
+CUDA_GRAPHS = "triton.cudagraphs"
 _OWN_KEYS = ("lower", "mode", "disable", "strict", "verify")
 
 

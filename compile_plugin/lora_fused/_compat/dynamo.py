@@ -77,6 +77,25 @@ def traced_frame() -> int | None:
     return None if compile_id is None else compile_id.frame_id
 
 
+def is_all_that_a_frame_does(graph: fx.GraphModule, prefix: str) -> bool:
+    """The trace in progress is of a function with such a name, to its end, and changes no Python object."""
+    frame = private("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")()
+    if not frame.f_code.co_name.startswith(prefix) or graph.compile_subgraph_reason.graph_break:  # type: ignore[union-attr]
+        return False
+    effects, variables = frame.output.side_effects, "torch._dynamo.variables"
+    made_here = tuple(private(f"{variables}.base:{kind}MutationNew") for kind in ("Attribute", "Value"))
+
+    def is_restored(changed: Any) -> bool:
+        """As context variables are, which Dynamo sees as objects that are set and then reset."""
+        return type(changed) is private(f"{variables}:UserDefinedObjectVariable") and all(
+            last.is_python_constant() and getattr(changed.value, name, changed) is last.as_python_constant()
+            for name, last in effects.store_attr_mutations[changed].items()
+        )
+
+    changed = effects._get_modified_vars()
+    return all(isinstance(each.mutation_type, made_here) or is_restored(each) for each in changed)
+
+
 def source_of(placeholder: fx.Node) -> str:
     """The expression by which Dynamo reaches an input, if it is known."""
     name = getattr(getattr(placeholder, "_dynamo_source", None), "name", "")
@@ -126,6 +145,28 @@ def layout_now(fake: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...], to
     return (
         None if None in numbers else (tuple(numbers[: fake.dim()]), tuple(numbers[fake.dim() :]), fake.dtype)
     )
+
+
+def symbols_in(value: object) -> set[Any]:
+    """Of a fake tensor's layout or of a size, as they are now that some have been found equal."""
+    if isinstance(value, torch.Tensor):
+        is_strided = value.layout == torch.strided and not value.is_nested
+        value = (*value.shape, *value.stride(), value.storage_offset()) if is_strided else ()
+    if isinstance(value, list | tuple):
+        return set().union(*map(symbols_in, value))
+    return value.node.expr.free_symbols if isinstance(value, torch.SymInt) else set()
+
+
+def depends_on_data(node: fx.Node) -> bool:
+    """It gives the host a number or a size that only a tensor's contents tell."""
+    is_float = isinstance(node.meta.get("example_value"), torch.SymFloat)
+    return is_float or bool(node.meta.get("unbacked_bindings")) or node.target in ("item", "tolist")
+
+
+def as_backend_input(value: Any) -> Any:
+    """Dynamo gives a backend a new fake mode, which takes no tensor from the trace's."""
+    context = private("torch._guards:TracingContext.get")()
+    return context.fake_mode.from_tensor(value) if isinstance(value, torch.Tensor) else value
 
 
 def is_fake(value: object) -> bool:

@@ -1,5 +1,6 @@
 """Inductor's private names."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ def inductor_modes() -> dict[str, dict[str, Any]]:
 
 
 def inductor_setting(name: str) -> Any:
-    return getattr(private("torch._inductor.config"), name)
+    return operator.attrgetter(name)(private("torch._inductor.config"))
 
 
 def inductor_option_types() -> dict[str, Any]:
