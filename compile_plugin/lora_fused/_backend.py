@@ -12,7 +12,7 @@ from ._compat.dynamo import Compiled
 from ._diagnosis import Diagnosis
 from ._inspection.recording import Recording
 from ._lowering import lower
-from ._options import Options, parse_options
+from ._options import CUDA_GRAPHS, Options, parse_options
 from ._progress import told_if_slow
 from ._recompiles import MixWatch, guard_on_mixes
 
@@ -45,11 +45,15 @@ class Backend:
         options: Mapping[str, Any] | None = None,
     ) -> Compiled:
         parsed = parse_options(mode, options)
-        self._used_cuda_graphs |= bool(parsed.inductor.get("triton.cudagraphs"))
+        self._used_cuda_graphs |= bool(parsed.inductor.get(CUDA_GRAPHS))
         with told_if_slow():
-            compiled, outcome = rewrite_and_lower(graph, parsed, lambda: lower(graph, inputs, parsed))
+            compiled, outcome = rewrite_and_lower(graph, parsed, lambda: self.finish(graph, inputs, parsed))
         self._mixes.see(outcome)
         return compiled
+
+    def finish(self, graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Compiled:
+        """What becomes of a rewritten graph."""
+        return lower(graph, inputs, options)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset()`."""

@@ -1,13 +1,49 @@
-"""The private names of Inductor's CUDA graphs."""
+"""Recording CUDA graphs, and the private names of Inductor's own."""
 
 import ctypes
+import functools
 import threading
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from . import private
+
+
+def can_record_on(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def is_marked_unsafe(op: Any) -> bool:
+    """Its author says that no CUDA graph may hold it."""
+    is_packet = isinstance(op, private("torch._ops:OpOverloadPacket"))
+    overloads = [getattr(op, name) for name in op.overloads()] if is_packet else [op]
+    return any(torch.Tag.cudagraph_unsafe in getattr(each, "tags", ()) for each in overloads)
+
+
+@functools.cache
+def _recording_stream(device: torch.device) -> torch.cuda.Stream:
+    """A pool gives freed memory only to the stream that first had it."""
+    return torch.cuda.Stream(device)
+
+
+def record(
+    function: Callable[..., Any],
+    inputs: Sequence[Any],
+    device: torch.device,
+    other: torch.cuda.CUDAGraph | None,
+) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """In the other's pool of memory. Nothing runs until the graph is replayed, which fills these outputs."""
+    graph, pool = torch.cuda.CUDAGraph(), None if other is None else other.pool()
+    # A workspace from outside the pool would be freed under the graph when Inductor next records one.
+    with (
+        torch.cuda.device(device),
+        private("torch._inductor.cudagraph_trees:clear_cublas_manager")(),
+        torch.cuda.graph(graph, pool, _recording_stream(device), capture_error_mode="thread_local"),
+    ):
+        return graph, function(*inputs)
 
 
 def reset_cuda_graphs() -> None:

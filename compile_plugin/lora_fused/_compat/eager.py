@@ -79,6 +79,15 @@ def leaves(tree: object) -> list[Any]:
     return private("torch.utils._pytree:tree_leaves")(tree)
 
 
+def flatten(tree: object, is_leaf: Callable[[object], bool]) -> tuple[list[Any], object]:
+    """Its leaves, and the structure from which `unflatten` makes it again."""
+    return private("torch.utils._pytree:tree_flatten")(tree, is_leaf)
+
+
+def unflatten(leaves: Sequence[object], structure: object) -> object:
+    return private("torch.utils._pytree:tree_unflatten")(leaves, structure)
+
+
 def tensors_in(tree: object, depth: int = 2) -> Iterator[Tensor]:
     """Also in the attributes of objects that pytree does not know, such as plain dataclasses."""
     for leaf in leaves(tree):

@@ -22,6 +22,11 @@ with importing("transformers"):
 KEY_VALUE_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer)
 STATIC_TENSORS = ("keys", "values", "cumulative_length")
 COMPILED_CALL = "_compiled_call"  # an attribute, bound to its model
+_LOOP = (
+    "generate", "_sample", "_beam_search", "_get_logits_processor", "_get_stopping_criteria",
+    "_update_model_kwargs_for_generation", "create_masks_for_generate", "prepare_inputs_for_generation",
+    "base_model_prepare_inputs_for_generation",  # where PEFT keeps the last while its own stands in
+)  # fmt: skip
 
 
 def generates(model: nn.Module) -> bool:
@@ -43,6 +48,18 @@ def takes_static_cache(plain: type[PreTrainedModel]) -> bool:
     return (
         bool(getattr(plain, "_can_compile_fullgraph", False)) and plain._prepare_cache_for_generation is usual
     )
+
+
+def has_its_own_loop(chain: Iterable[nn.Module]) -> bool:
+    """Some of what `generate` does between two steps is code from neither transformers nor PEFT."""
+    owners = [
+        (model, name)
+        for model in chain
+        for name in _LOOP
+        if name in vars(model) or hasattr(type(model), name)
+    ]
+    homes = (getattr(getattr(*each), "__module__", None) or "" for each in owners)
+    return not all(home.startswith(("transformers.", "peft.")) for home in homes)
 
 
 def masks_its_windows(model: PreTrainedModel) -> bool:

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 import transformers
 
 import lora_fused
-from graph_runs import no_compile, recordings
+from graph_runs import calls_of, no_compile, recorded_steps
 from lora_fused._prepared.call.inventory import Inventory
+from lora_fused._prepared.steps.replay import _Replay
 from peft_models import MIX, adapted, assert_same_steps, base_llama, layer, llama, small, twins
 from support import DEVICE, QUICK, randint
 
@@ -40,14 +41,14 @@ def assert_same_tokens(fast, plain, batch, repeats=1, **settings):
 )
 def test_a_new_mix_compiles_and_records_nothing(settings):
     fast, plain = twins(llama((4, 8, 3)), fullgraph=True, **SETTINGS)
-    with recordings() as recorded:
+    with recorded_steps() as recorded, calls_of(_Replay, "__call__") as unchecked:
         with lora_fused.capture() as report:
             assert_same_tokens(fast, plain, padded(), adapter_names=MIX, **settings)
         assert (len(report.graphs), report.counts["lora"]) == (2, 14)  # the prompt and a step
         with no_compile():
             for names in (MIX[::-1], sorted(MIX)):
                 assert_same_tokens(fast, plain, padded(), adapter_names=names, **settings)
-        assert recorded() == (1 if DEVICE == "cuda" else 2)  # on a GPU, the prompt is not recorded
+    assert (len(recorded), len(unchecked)) == (1, 9)  # of each call's five steps, the first two are checked
 
 
 def test_it_looks_for_changes_once_unless_the_users_code_runs_between_steps(monkeypatch):
@@ -143,11 +144,13 @@ def test_encoder_decoder(beams):
     )  # fmt: skip
     model = adapted(transformers.T5ForConditionalGeneration(config), (4, 8, 3), task_type="SEQ_2_SEQ_LM")
     fast, plain = twins(model, **SETTINGS)
-    with lora_fused.capture() as report:
-        assert_same_tokens(fast, plain, padded(), adapter_names=MIX, num_beams=beams)
-    assert report.coverage.covered == report.coverage.layers >= 16, report
-    with no_compile():
-        assert_same_tokens(fast, plain, padded(), adapter_names=MIX[::-1], num_beams=beams)
+    with recorded_steps() as recorded, calls_of(_Replay, "__call__") as unchecked:
+        with lora_fused.capture() as report:
+            assert_same_tokens(fast, plain, padded(), adapter_names=MIX, num_beams=beams)
+        assert report.coverage.covered == report.coverage.layers >= 16, report
+        with no_compile():
+            assert_same_tokens(fast, plain, padded(), adapter_names=MIX[::-1], num_beams=beams)
+    assert (len(recorded), len(unchecked)) == (1, 6)
 
 
 def generated_logits(model, **settings):

@@ -36,6 +36,7 @@ fast, plain = on_a_thread_that_ends(lambda: twins(llama((4, 8, 3)), options=None
 run = lambda model: model.generate(batch["input_ids"], max_new_tokens=5, adapter_names=MIX)
 for _ in range(5):
     assert torch.equal(on_a_thread_that_ends(run, fast), run(plain))
+assert fast._lora_fused.runner._recordings.any()
 """
 
 BACKWARD = """
@@ -58,8 +59,10 @@ assert _cuda_graph_trees["tree_manager_containers"][0].tree_manager.roots
 
 
 @needs_gpu
-@pytest.mark.parametrize("calls", [FORWARD, GENERATE, BACKWARD], ids=["forward", "generate", "backward"])
+@pytest.mark.parametrize(
+    "calls", [FORWARD + GRAPHS_RAN, GENERATE, BACKWARD + GRAPHS_RAN], ids=["forward", "generate", "backward"]
+)
 def test_each_call_may_come_from_a_new_thread(calls):
     environment = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONFAULTHANDLER": "1"}
-    result = run_python(SETUP + calls + GRAPHS_RAN, **environment)
+    result = run_python(SETUP + calls, **environment)
     assert result.returncode == 0, result.stderr[-3000:]

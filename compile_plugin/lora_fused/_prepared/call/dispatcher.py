@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from ... import _recompiles
-from ..._compat import eager, frames, peft
+from ..._compat import cuda_graphs, eager, frames, peft
 from ..._compat.transformers import cache_layers_in
 from ..._inspection.recording import listening_reports
+from ..steps.replay import Steps
 from ..subclassing import plain_forward
 from . import caches, notices, router
 from .inventory import Inventory
@@ -38,6 +39,7 @@ class Call:
     scale: router.Scale | None = None
     owners: Tensor | None = None  # of each token, where sequences are packed
     is_settled: bool = False  # no code of the user's runs between its steps, so they share one routing
+    steps: Steps = field(default_factory=Steps)
     eager: bool = False
     is_inside: bool = False  # the core, its backbone or an encoder is running
     most_rows: int = 0
@@ -243,9 +245,11 @@ class Dispatcher:
                 is_step = layers and cache is not caches.Condition.UNALLOCATED and _is_one_token(kwargs)
                 purpose = Purpose.STEP if is_step else Purpose.PROMPT
             keep: Callable[[object], object] | None = None
-            if cache is caches.Condition.FIXED and device.type == "cuda" and runner.uses_graphs(purpose):
+            is_fixed = cache is caches.Condition.FIXED
+            if is_fixed and cuda_graphs.can_record_on(device) and runner.uses_graphs(purpose):
                 keep = functools.partial(caches.with_own_memory, given=kwargs)
-            outputs = runner.run(purpose, keep, device, self.inventory.has_hooks, module, args, kwargs)
+            steps = None if purpose is not Purpose.STEP else call.steps if is_fixed else Steps()
+            outputs = runner.run(purpose, keep, device, self.inventory.has_hooks, module, args, kwargs, steps)
         if cache is caches.Condition.UNALLOCATED:
             caches.pin(layers)
         return outputs

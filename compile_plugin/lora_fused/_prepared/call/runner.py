@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,15 +14,14 @@ from torch import nn
 
 from ..._backend import Backend, backend
 from ..._compat import cuda_graphs, dynamo
-from ..._options import parse_options
+from ..._options import CUDA_GRAPHS, parse_options
+from ..steps.backends import STEP_FRAME, PromptBackend, StepBackend
+from ..steps.recordings import Recordings
+from ..steps.replay import Steps
 from ..subclassing import plain_forward
+from . import routing
 
-_CUDA_GRAPHS = "triton.cudagraphs"
 _GUARD_FILTER = "guard_filter_fn"  # torch takes it out of the options itself
-# Dynamo skips a hook that was not there when it traced, unless it guards six dicts of every module. That
-# takes longer than a decode step's other guards. So only a model with hooks gets those guards, and with them
-# a backend of its own, since Dynamo would otherwise reuse the graphs that lack them.
-_backend_for_hooks = Backend()
 _serial = itertools.count()
 # All CUDA graphs of a process share one memory pool, so a replay may overwrite another model's outputs.
 _cuda_graph_lock = threading.RLock()
@@ -64,7 +64,18 @@ class Purpose(enum.Enum):
     FORWARD = "forward"
     ENCODER = "encoder"
     PROMPT = "prompt"
-    STEP = "step"
+    STEP = STEP_FRAME
+
+
+@functools.cache
+def _backend_for(purpose: Purpose, has_hooks: bool) -> Backend:
+    """Dynamo skips a hook that was not there when it traced, unless it guards six dicts of every module.
+
+    That takes longer than a decode step's other guards. So only a model with hooks gets those guards, and
+    with them a backend of its own, since Dynamo would otherwise reuse the graphs that lack them.
+    """
+    kind = {Purpose.PROMPT: PromptBackend, Purpose.STEP: StepBackend}.get(purpose, Backend)
+    return backend if kind is Backend and not has_hooks else kind()
 
 
 class Runner:
@@ -73,6 +84,7 @@ class Runner:
         self.fullgraph = bool(compile_args.get("fullgraph"))
         self._settings = {"backend": "lora_fused", **compile_args}
         self._compiled: dict[tuple[Purpose, bool, bool], Callable[..., Any]] = {}
+        self._recordings = Recordings()
         self._asks_for_graphs: bool | None = False
         self.strict = self.leaves_lora_alone = False
         if is_known := self._settings["backend"] in ("lora_fused", "inductor"):
@@ -83,7 +95,7 @@ class Runner:
             self.strict, self.leaves_lora_alone = parsed.strict, "lora" in parsed.disable
             unsaid = None if mode is None and "mode" not in options else False
             lowers = parsed.lower in (None, "inductor")
-            self._asks_for_graphs = parsed.inductor.get(_CUDA_GRAPHS, unsaid) if lowers else False
+            self._asks_for_graphs = parsed.inductor.get(CUDA_GRAPHS, unsaid) if lowers else False
             self._settings["options"] = parsed.inductor | {
                 k: v for k, v in options.items() if k == _GUARD_FILTER
             }
@@ -102,10 +114,10 @@ class Runner:
         settings = dict(self._settings)
         if purpose is Purpose.ENCODER:  # it runs once a call, and vision towers often break the graph
             settings["fullgraph"] = False
-        if has_hooks and settings["backend"] is backend:
-            settings["backend"] = _backend_for_hooks
+        if settings["backend"] is backend:
+            settings["backend"] = _backend_for(purpose, has_hooks)
         if self._asks_for_graphs is not False:
-            settings["options"] = {**settings["options"], _CUDA_GRAPHS: graphs}
+            settings["options"] = {**settings["options"], CUDA_GRAPHS: graphs}
         elif settings.get("options"):
             settings["options"] = dict(settings["options"])
         return torch.compile(run, **settings)
@@ -125,15 +137,21 @@ class Runner:
         core: nn.Module,
         args: Sequence[object],
         kwargs: Mapping[str, object],
+        steps: Steps | None = None,
     ) -> object:
         """With `keep` it runs under CUDA graphs, and `keep` copies the outputs out of their reach."""
         has_hooks |= self._settings["backend"] is not backend
         key = purpose, keep is not None, has_hooks
         if key not in self._compiled:
             self._compiled[key] = self._compile(*key)
+        run = functools.partial(self._compiled[key], core, *args, **kwargs)
+        if steps is not None:
+            in_force = routing.this_thread.routing
+            given = args, kwargs, in_force, in_force.slots, in_force.weights
+            run = functools.partial(steps.run, run, given, None if keep is None else self._recordings)
         with with_our_settings(self.strict, has_hooks):
             if keep is None:
-                return self._compiled[key](core, *args, **kwargs)
+                return run()
             with _cuda_graph_lock:
                 _allow_graphs_on_this_thread(device)
-                return keep(self._compiled[key](core, *args, **kwargs))
+                return keep(run())

@@ -21,6 +21,7 @@ from ..._compat.transformers import cache_layers_in, halves_of
 from ..call.caches import KeptLayer
 from ..call.dispatcher import Call, Dispatcher, Kwargs
 from ..call.runner import Purpose
+from ..steps.replay import Steps
 from ..subclassing import Mixin, has_own_forward, plain_class
 
 _MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
@@ -40,6 +41,7 @@ def run(
                 stack.enter_context(dispatcher.diverting(call, encoder, compiled))
             routing.sequences = dispatcher.ownership.foldable(call.towers, args, kwargs)
             call.is_settled = call.generations == 1 and not _runs_users_code(dispatcher, args, kwargs)
+            call.steps = Steps(call.is_settled)
             outputs = plain(core, *args, **kwargs)
     finally:
         call.generations -= 1
@@ -53,8 +55,16 @@ def _runs_users_code(dispatcher: Dispatcher, args: Sequence[object], kwargs: Kwa
     """Between its steps: a hook, a processor, a stopping criterion, a streamer or a loop of its own."""
     given = [each for each in eager.leaves((args, kwargs)) if not isinstance(each, Tensor)]
     has_hooks = dispatcher.inventory.has_hooks or eager.has_hooks(dispatcher.core)
-    is_custom = "custom_generate" in kwargs or has_own_forward(dispatcher.core)
-    return has_hooks or is_custom or any(callable(each) or hasattr(each, "put") for each in given)
+    is_custom = "custom_generate" in kwargs or transformers.has_its_own_loop(dispatcher.chain)
+    return has_hooks or is_custom or has_own_forward(dispatcher.core) or any(map(_is_users_code, given))
+
+
+def _is_users_code(argument: object) -> bool:
+    """transformers' own streamers only decode and pass on."""
+    is_custom_streamer = hasattr(argument, "put") and not type(argument).__module__.startswith(
+        "transformers."
+    )
+    return callable(argument) or is_custom_streamer
 
 
 def _hand_over(model: PreTrainedModel, outputs: MutableMapping[str, object]) -> None:
