@@ -109,8 +109,9 @@ def _why_not_static(
 
 def _kept_cache(dispatcher: Dispatcher, cache: Cache, length: int) -> Cache:
     """Sliding windows get full layers too: their masks already hide what is out of the window."""
-    # Few distinct lengths mean few CUDA graphs.
-    lengths = min(max(64, 1 << (length - 1).bit_length()), length + -length % 1024), None
+    # Each length is a CUDA graph, and attention reads all of it: 64, 128, 192, 256, 384, 512, 768, ...
+    step = min(max(64, (1 << (length - 1).bit_length()) // 4), 1024)
+    lengths = length + -length % step, None
     config, memory, halves = dispatcher.core.config.get_text_config(decoder=True), dispatcher.cache_memory, []  # type: ignore[operator,union-attr]
     for i, half in enumerate(halves_of(cache)):
         halves.append(StaticCache(config, max_cache_len=lengths[0]))
