@@ -1,4 +1,4 @@
-"""An adapter for each request, on transformers' own scheduler. `REQUESTS=500` makes the random test long."""
+"""An adapter for each request, on transformers' own scheduler."""
 
 import contextlib
 import os
@@ -176,8 +176,9 @@ def test_bad_names_and_changes_leave_the_others_running(tmp_path):
         fast.delete_adapter("a1")
 
 
-def test_random_arrivals_cancellations_and_swaps():
-    draw, count = random.Random(int(os.environ.get("SEED", 0))), int(os.environ.get("REQUESTS", 40))
+@pytest.mark.parametrize("count", [40, pytest.param(500, marks=pytest.mark.slow)])
+def test_random_arrivals_cancellations_and_swaps(count):
+    draw = random.Random(int(os.environ.get("SEED", 0)))
     models = fast, plain = twins(lively())
     stems, wanted, got = prompts(3, 9, 14), {}, {}
 
