@@ -9,6 +9,7 @@ from . import (
     diffusion_loading,
     embedding,
     generate,
+    generate_batch,
     layer,
     merge,
     model,
@@ -33,7 +34,8 @@ SECTIONS: dict[str, Callable[[Inductors], list[Job]]] = {
     "ranks": lambda inductors: shapes.jobs(shapes.RANKS, inductors),
     "never-slower": lambda inductors: shapes.jobs(never_slower.GPU, inductors, never_slower.TOKENS),
     "prepared": lambda inductors: model.jobs(model.PREPARED, inductors),
-    "generate": lambda _: generate.jobs(),
+    "generate": lambda _: generate.jobs(generate.GPU),
+    "generate-batch": lambda _: generate_batch.jobs(*generate_batch.GPU),
     "whole": lambda inductors: model.jobs(model.WHOLE, inductors),
     "embedding": embedding.jobs,
     "embedding-backward": embedding.backward_jobs,
@@ -53,12 +55,14 @@ SECTIONS: dict[str, Callable[[Inductors], list[Job]]] = {
     "dora": lambda inductors: model.jobs(model.DORA, inductors),
     "cpu": lambda inductors: model.jobs(model.CPU, inductors.untuned()),
     "cpu-prepared": lambda inductors: model.jobs(model.PREPARED_CPU, inductors.untuned()),
+    "cpu-generate": lambda _: generate.jobs(generate.CPU),
+    "cpu-generate-batch": lambda _: generate_batch.jobs(*generate_batch.CPU),
     "cpu-never-slower": lambda inductors: shapes.jobs(never_slower.CPU, inductors, never_slower.CPU_TOKENS),
     "pass": lambda _: rewriting.jobs(),
     "changes": lambda _: changes.jobs(),
     "xla": lambda _: xla.jobs(),
 }
-ON_CPU = {"cpu", "cpu-prepared", "cpu-never-slower", "pass", "changes"}
+ON_CPU = {"cpu", "cpu-prepared", "cpu-generate", "cpu-generate-batch", "cpu-never-slower", "pass", "changes"}
 ON_GPU = SECTIONS.keys() - ON_CPU - {"xla"}
 BESIDE_INDUCTOR = {"shapes", "ranks", "never-slower", "cpu-never-slower"}
 PEERS = {
