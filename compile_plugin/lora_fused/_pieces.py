@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -60,8 +60,7 @@ class _Piece:
         if not all(_is_size(node) or is_plain_tensor(example(node)) for node in crossing):
             return False
         holders = Counter(storage_id(example(node)) for node in self.inputs)
-        written = (storage_id(example(each)) for node in self.nodes for each in effects.written(node))
-        return self._has_its_symbols and all(holders[storage] <= 1 for storage in written)
+        return self._has_its_symbols and all(holders[each] <= 1 for each in storages_written_by(self.nodes))
 
     def as_module(self, root: fx.GraphModule) -> fx.GraphModule:
         graph = fx.Graph()
@@ -72,6 +71,10 @@ class _Piece:
             copies[node] = graph.node_copy(node, lambda each: copies[self._same.get(each, each)])
         graph.output(tuple(copies[node] for node in self.outputs))
         return fx.GraphModule(root, graph)
+
+
+def storages_written_by(nodes: Iterable[fx.Node]) -> set[int | None]:
+    return {storage_id(example(each)) for node in nodes for each in effects.written(node)}
 
 
 def _is_size(node: fx.Node) -> bool:
@@ -95,6 +98,23 @@ def _runs_by_block(nodes: list[fx.Node]) -> list[list[fx.Node]]:
     return [list(run) for _, run in itertools.groupby(nodes, block)]
 
 
+def _with_shared_indices_apart(run: list[fx.Node], written: Collection[int | None]) -> list[list[fx.Node]]:
+    """The first layer also works out the routing for all the others. Without that, it is like them."""
+    inside, movable = set(run), set[fx.Node]()
+    for node in run:
+        values = [example(each) for each in (node, *node.all_input_nodes)]
+        are_indices = all(is_plain_tensor(each) and not each.is_floating_point() for each in values)
+        is_free = are_indices and not any(storage_id(each) in written for each in values)
+        if is_free and all(each in movable or each not in inside for each in node.all_input_nodes):
+            movable.add(node)
+    shared: set[fx.Node] = set()
+    for node in reversed(run):
+        if node in movable and any(user in shared or user not in inside for user in node.users):
+            shared.add(node)
+    parts = [node for node in run if node in shared], [node for node in run if node not in shared]
+    return [part for part in parts if part]
+
+
 def _may_be_cut(node: fx.Node) -> bool:
     """Each piece is lowered in the ambient state, and from the shapes that the fake tensors have now."""
     sets_a_mode = effects.is_barrier(node) and getattr(node.target, "__name__", "") not in _HARMLESS_BARRIERS
@@ -108,7 +128,8 @@ def _cut(graph: fx.Graph) -> list[_Piece]:
     if len(runs) < _FEWEST_REPEATS or not all(map(_may_be_cut, graph.nodes)):
         return []
     sizes = {symbolic(example(node)): node for node in graph.find_nodes(op="placeholder") if _is_size(node)}
-    blocks = [_Piece(run, sizes) for run in runs]
+    written = storages_written_by(nodes)
+    blocks = [_Piece(part, sizes) for run in runs for part in _with_shared_indices_apart(run, written)]
     counts = Counter(block.form for block in blocks)
 
     def repeats(block: _Piece) -> bool:

@@ -34,6 +34,27 @@ class WithGradients(Block):
             return super().forward(x, other).detach()
 
 
+class Routed(Block):
+    """The first one works out indices for all."""
+
+    def forward(self, x, other):
+        if "order" not in other:
+            other["order"] = other["ids"].flip(0)
+        return super().forward(x[:, other["order"]], 1)
+
+
+class RoutedStack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Routed() for _ in range(3)])
+
+    def forward(self, x):
+        shared = {"ids": x[0].argsort()}
+        for block in self.blocks:
+            x = block(x, shared)
+        return x
+
+
 class Stack(nn.Module):
     def __init__(self, blocks):
         super().__init__()
@@ -48,20 +69,21 @@ class Stack(nn.Module):
 
 
 STACKS = {
-    "alike": (lambda: [Block() for _ in range(4)], 3),
-    "two kinds": (lambda: [Block(2 + i % 2) for i in range(6)], 4),
-    "another number": (lambda: [Block(), Block(), Block(-2), Block()], 4),
-    "another shape": (lambda: [Block(), Block(), Block(width=1), Block()], 4),
-    "none alike": (lambda: [Block(i) for i in range(4)], 1),
-    "a write to an alias": (lambda: [InPlace() for _ in range(4)], 1),
-    "a change of mode": (lambda: [WithGradients() for _ in range(4)], 1),
+    "alike": (lambda: Stack([Block() for _ in range(4)]), 3),
+    "two kinds": (lambda: Stack([Block(2 + i % 2) for i in range(6)]), 4),
+    "another number": (lambda: Stack([Block(), Block(), Block(-2), Block()]), 4),
+    "another shape": (lambda: Stack([Block(), Block(), Block(width=1), Block()]), 4),
+    "shared indices": (RoutedStack, 2),
+    "none alike": (lambda: Stack([Block(i) for i in range(4)]), 1),
+    "a write to an alias": (lambda: Stack([InPlace() for _ in range(4)]), 1),
+    "a change of mode": (lambda: Stack([WithGradients() for _ in range(4)]), 1),
 }
 
 
 @pytest.mark.parametrize("name", STACKS)
 def test_what_is_lowered(name):
-    blocks, count = STACKS[name]
-    plain, lowered = Stack(blocks()).to(DEVICE), []
+    build, count = STACKS[name]
+    plain, lowered = build().to(DEVICE), []
 
     def lower(graph, inputs):
         lowered.append(graph)

@@ -74,7 +74,7 @@ def test_each_size_is_recorded_once_and_alike_layers_are_lowered_once(recorded):
     with lora_fused.capture() as report, calls_of(_pieces._Piece, "as_module") as lowered:
         for rows, length in sizes:
             assert_same_generation(models, rows, length)
-    assert (len(report.graphs), len(lowered)) == (4, 4 * 3)  # up to the second layer, a layer, and the head
+    assert (len(report.graphs), len(lowered)) == (4, 4 * 3)  # the embedding, a layer, and the head
     for rows, length in sizes:  # the cache's memory has stopped growing
         assert_same_generation(models, rows, length)
     before = len(recorded)

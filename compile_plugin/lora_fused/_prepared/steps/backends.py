@@ -16,6 +16,7 @@ from ..._backend import Backend
 from ..._compat import cuda_graphs, dynamo, eager
 from ..._compat.dynamo import Compiled
 from ..._options import CUDA_GRAPHS, Options
+from ..._pieces import storages_written_by
 from .attention import fold_query_groups
 from .replay import WholeStep
 
@@ -45,8 +46,7 @@ class StepBackend(Backend):
 
 
 def _written_inputs(graph: fx.Graph) -> set[int]:
-    written = {storage_id(example(each)) for node in graph.nodes for each in effects.written(node)}
-    inputs = graph.find_nodes(op="placeholder")
+    written, inputs = storages_written_by(graph.nodes), graph.find_nodes(op="placeholder")
     return {position for position, node in enumerate(inputs) if storage_id(example(node)) in written}
 
 
