@@ -8,6 +8,7 @@ from . import (
     diffusion,
     diffusion_loading,
     embedding,
+    experts_layer,
     generate,
     generate_batch,
     layer,
@@ -49,6 +50,9 @@ SECTIONS: dict[str, Callable[[Inductors], list[Job]]] = {
     "train-packed": lambda inductors: train.jobs(train.PACKED, inductors),
     "experts": lambda inductors: model.jobs(model.EXPERTS, inductors.untuned()),
     "train-experts": lambda inductors: train.jobs(train.EXPERTS, inductors),
+    "experts-layer": lambda _: experts_layer.jobs(),
+    "nf4": lambda inductors: model.jobs(model.NF4, inductors.untuned()),
+    "train-nf4": lambda inductors: train.jobs(train.NF4, inductors),
     "flux": lambda inductors: diffusion.jobs(diffusion.STOCK, inductors),
     "flux-prepared": lambda inductors: diffusion.jobs(diffusion.PREPARED, inductors),
     "flux-load": lambda _: diffusion_loading.jobs(),
@@ -66,7 +70,7 @@ ON_CPU = {"cpu", "cpu-prepared", "cpu-generate", "cpu-generate-batch", "cpu-neve
 ON_GPU = SECTIONS.keys() - ON_CPU - {"xla"}
 BESIDE_INDUCTOR = {"shapes", "ranks", "never-slower", "cpu-never-slower"}
 PEERS = {
-    "vllm": {"layer", "sweep", "merge"},
+    "vllm": {"layer", "sweep", "merge", "experts-layer"},
     "sglang": {"layer", "sweep", "rivals"},
     "axolotl": {"train-layer"},
     "flashinfer": {"merge"},
