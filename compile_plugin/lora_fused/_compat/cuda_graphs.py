@@ -1,10 +1,12 @@
 """Recording CUDA graphs, and the private names of Inductor's own."""
 
+import contextlib
 import ctypes
 import functools
+import gc
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -29,6 +31,18 @@ def _recording_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """One could free a dropped model's graphs, and that breaks a recording in progress."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
 def record(
     function: Callable[..., Any],
     inputs: Sequence[Any],
@@ -39,6 +53,7 @@ def record(
     graph, pool = torch.cuda.CUDAGraph(), None if other is None else other.pool()
     # A workspace from outside the pool would be freed under the graph when Inductor next records one.
     with (
+        _without_collections(),
         torch.cuda.device(device),
         private("torch._inductor.cudagraph_trees:clear_cublas_manager")(),
         torch.cuda.graph(graph, pool, _recording_stream(device), capture_error_mode="thread_local"),

@@ -1,5 +1,6 @@
 """What we rely on in transformers beyond its public API. `hosts` also extends the methods named here."""
 
+import inspect
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -23,10 +24,11 @@ KEY_VALUE_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, Static
 STATIC_TENSORS = ("keys", "values", "cumulative_length")
 COMPILED_CALL = "_compiled_call"  # an attribute, bound to its model
 _LOOP = (
-    "generate", "_sample", "_beam_search", "_get_logits_processor", "_get_stopping_criteria",
-    "_update_model_kwargs_for_generation", "create_masks_for_generate", "prepare_inputs_for_generation",
-    "base_model_prepare_inputs_for_generation",  # where PEFT keeps the last while its own stands in
-)  # fmt: skip
+    *(name for name, each in vars(transformers.GenerationMixin).items() if inspect.isroutine(each)),
+    "create_masks_for_generate",
+    "base_model_prepare_inputs_for_generation",  # where PEFT keeps the model's own while its stands in
+)
+_KNOWN_CODE = ("transformers", "peft", "torch", "contextlib", "lora_fused")
 
 
 def generates(model: nn.Module) -> bool:
@@ -50,16 +52,21 @@ def takes_static_cache(plain: type[PreTrainedModel]) -> bool:
     )
 
 
+def _is_known_code(method: object) -> bool:
+    """By where it was written, since `functools.wraps` copies `__module__`."""
+    package = getattr(method, "__globals__", {}).get("__name__", "").partition(".")[0]
+    wrapped = getattr(method, "__wrapped__", None)
+    return package in _KNOWN_CODE and (wrapped is None or _is_known_code(wrapped))
+
+
 def has_its_own_loop(chain: Iterable[nn.Module]) -> bool:
     """Some of what `generate` does between two steps is code from neither transformers nor PEFT."""
-    owners = [
-        (model, name)
+    return not all(
+        _is_known_code(getattr(model, name))
         for model in chain
         for name in _LOOP
         if name in vars(model) or hasattr(type(model), name)
-    ]
-    homes = (getattr(getattr(*each), "__module__", None) or "" for each in owners)
-    return not all(home.startswith(("transformers.", "peft.")) for home in homes)
+    )
 
 
 def masks_its_windows(model: PreTrainedModel) -> bool:

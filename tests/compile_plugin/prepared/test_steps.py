@@ -1,5 +1,7 @@
 """`generate`'s steps: when they are recorded, when they skip Dynamo's checks, and what they leave out."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -104,6 +106,7 @@ def test_users_code_between_steps_keeps_the_checks_and_the_recording(recorded, u
     def own_preparation(model):
         plain = model.base_model_prepare_inputs_for_generation
 
+        @functools.wraps(plain)
         def prepare(tokens, *args, **kwargs):
             if tokens.shape[1] == 10:
                 move_a_weight(model)
