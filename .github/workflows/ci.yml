@@ -20,4 +20,5 @@ jobs:
       # CPU builds of torch, which are a fraction of the size.
       - run: .ci/run
         env:
+          PYTHON: python
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
