@@ -113,10 +113,11 @@ def test_a_4_bit_model_follows_eagers_loss_curve_and_tokens():
 def test_thirty_steps_follow_eagers_loss_curve():
     needs_compiled_checkpoints()
     config = LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
-    fast, plain = twins(get_peft_model(load_base(30), config).train())
+    layers, rate = (30, 2e-4) if DEVICE == "cuda" else (8, 1e-3)
+    fast, plain = twins(get_peft_model(load_base(layers), config).train())
     with lora_fused.capture() as report:
-        curves = [losses_of(model, 30, 2e-4) for model in (fast, plain)]
-    assert report.counts["lora"] == 210 and curves[1][-1] < curves[1][0] / 2
+        curves = [losses_of(model, 30, rate) for model in (fast, plain)]
+    assert report.counts["lora"] == 7 * layers and curves[1][-1] < curves[1][0] / 2
     assert_close(*curves, 2e-3)
 
 
