@@ -201,6 +201,7 @@ def test_a_changing_scale_stops_recompiling(as_tensor, routing):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_token_counts_add_no_guard():
     model = llama(dtype=torch.bfloat16)
     fast = torch.compile(model, backend="lora_fused", dynamic=True, options=QUICK)
@@ -213,6 +214,7 @@ def test_token_counts_add_no_guard():
 
 @routings
 @torch.no_grad()
+@pytest.mark.slow
 def test_cuda_graphs_see_weights_change(routing):
     model = llama((4, 8, 3), torch.bfloat16)
     fast = torch.compile(model, backend="lora_fused", mode="reduce-overhead")

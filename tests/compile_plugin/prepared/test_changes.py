@@ -74,6 +74,7 @@ CHANGES = {
 
 @pytest.mark.filterwarnings("ignore:lora_fused")
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow
 def test_a_change_after_the_first_call(change):
     def steps(model):
         model.set_adapter("a0")

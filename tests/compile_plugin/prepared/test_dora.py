@@ -167,6 +167,7 @@ def test_norms_follow_changes_that_no_version_counts(change):
         assert_same_logits(fast, plain)
 
 
+@pytest.mark.slow
 def test_kernels_that_read_a_lone_adapter_do_not_count_as_writing(no_grad, computed):
     plain = moved(llama(use_dora=True, target_modules=["v_proj"]))
     fast = lora_fused.compile(copy.deepcopy(plain), mode="reduce-overhead")

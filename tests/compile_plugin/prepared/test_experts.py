@@ -244,6 +244,7 @@ def hook_one_adapter(wrapper):
 
 
 @pytest.mark.parametrize("change", [hook_the_experts, shard_the_experts, hook_one_adapter])
+@pytest.mark.slow
 def test_experts_that_keep_pefts_code_say_so_once_and_compile_once(change):
     models = fast, plain = twins(mixture(), options=LENIENT)
     for model in models:

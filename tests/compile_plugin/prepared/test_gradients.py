@@ -62,6 +62,7 @@ def test_optimiser_steps_follow_plain_peft(compiled):
 
 
 @pytest.mark.parametrize("how", ["compiled", "eager", "reentrant", "by hand"])
+@pytest.mark.slow
 def test_a_checkpoint_recomputes_with_its_own_calls_mix(how):
     if how == "compiled":
         needs_compiled_checkpoints()

@@ -170,6 +170,7 @@ def test_generate_with_a_tower_that_breaks_the_graph():
         assert_close(got[row], alone(plain, name).generate(**batch, **settings).logits[1][row])
 
 
+@pytest.mark.slow
 def test_gemmas_images_follow_their_row():
     text = {
         "vocab_size": 131,
@@ -238,6 +239,7 @@ def test_as_many_tokens_as_rows(rows):
             fast(x, adapter_names=names)
 
 
+@pytest.mark.slow
 def test_a_refused_call_leaves_the_model_compiled():
     fast, plain = twins(llava(target_modules=["fc1", "down_proj"]))
     with pytest.raises(ValueError, match="belongs to"):

@@ -253,6 +253,7 @@ class Twins(stateful.RuleBasedStateMachine):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_random_use(tmp_path, monkeypatch):
     monkeypatch.setattr(Twins, "folder", tmp_path)
 

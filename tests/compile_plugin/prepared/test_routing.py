@@ -335,6 +335,7 @@ def test_a_failed_load_changes_nothing(tmp_path):
         assert_same_logits(fast, plain, adapter_names=["a1", "a0", "a1", "a0", "a0"])
 
 
+@pytest.mark.slow
 def test_the_plain_backend_names_the_cure_once():
     fast = torch.compile(llama((4, 8, 3), target_modules=["q_proj"]), backend="lora_fused", options=QUICK)
     counts = []

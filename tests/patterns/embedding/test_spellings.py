@@ -224,6 +224,7 @@ def test_symbolic_sizes(spelling):
     assert_rewritten(report, 2 if spelling is tied_head else 1)
 
 
+@pytest.mark.slow
 def test_under_inductor():
     def several(*args):
         return [each(*args) for each in (scaled_by_frequency, index_copy, rows_restacked, placeholders)]

@@ -250,6 +250,7 @@ def test_symbolic_sizes(spelling):
     assert_merged(compare(spelling, pair if spelling in PAIRS else inputs, grad=True, dynamic=True))
 
 
+@pytest.mark.slow
 def test_under_inductor():
     def several(v, s):
         return [each(v, s) for each in (softmax, chain, ragged)], sigmoid(v[2], s[2], v[3], s[3])
