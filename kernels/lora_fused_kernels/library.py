@@ -12,7 +12,8 @@ import torch
 from .xla import setup
 
 LIBRARY = torch.library.Library("lora_fused", "DEF")
-FLOAT_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 # How an op runs, as the report names it.

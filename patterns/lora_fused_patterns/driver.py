@@ -41,16 +41,26 @@ class Outcome:
 
 
 @contextlib.contextmanager
-def _room_to_work() -> Iterator[None]:
-    was_on, depth = gc.isenabled(), sys.getrecursionlimit()
-    gc.disable()  # the views are many objects that stay alive, so collections would walk the heap for nothing
-    sys.setrecursionlimit(depth + _MOST_FRAMES)
+def without_collections() -> Iterator[None]:
+    was_on = gc.isenabled()
+    gc.disable()
     try:
         yield
     finally:
-        sys.setrecursionlimit(depth)
         if was_on:
             gc.enable()
+
+
+@contextlib.contextmanager
+def _room_to_work() -> Iterator[None]:
+    depth = sys.getrecursionlimit()
+    sys.setrecursionlimit(depth + _MOST_FRAMES)
+    try:
+        # The views are many objects that stay alive, so collections would walk the heap for nothing.
+        with without_collections():
+            yield
+    finally:
+        sys.setrecursionlimit(depth)
 
 
 @_room_to_work()

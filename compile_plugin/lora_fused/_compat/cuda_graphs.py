@@ -1,15 +1,15 @@
 """Recording CUDA graphs, and the private names of Inductor's own."""
 
-import contextlib
 import ctypes
 import functools
-import gc
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
+from lora_fused_patterns.driver import without_collections
 
 from . import private
 
@@ -31,18 +31,6 @@ def _recording_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-@contextlib.contextmanager
-def _without_collections() -> Iterator[None]:
-    """One could free a dropped model's graphs, and that breaks a recording in progress."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 def record(
     function: Callable[..., Any],
     inputs: Sequence[Any],
@@ -53,7 +41,7 @@ def record(
     graph, pool = torch.cuda.CUDAGraph(), None if other is None else other.pool()
     # A workspace from outside the pool would be freed under the graph when Inductor next records one.
     with (
-        _without_collections(),
+        without_collections(),  # one could free a dropped model's graphs, which breaks a recording
         torch.cuda.device(device),
         private("torch._inductor.cudagraph_trees:clear_cublas_manager")(),
         torch.cuda.graph(graph, pool, _recording_stream(device), capture_error_mode="thread_local"),

@@ -4,14 +4,12 @@ from dataclasses import replace
 
 import torch
 
-from lora_fused_kernels.library import TRITON, implementation_on
+from lora_fused_kernels.library import HALF_DTYPES, TRITON, implementation_on
 from lora_fused_kernels.lora.four_bits import LEAST_BLOCK
 
 from ..view.canonical import StoredLinear, Value, widens
 from ..view.factors import Factor, Network
 from .terms import Bias, ResultAxes, Term
-
-_HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 def read_stored_base(frame: ResultAxes, start: Factor, adapter: Term) -> Term | str | None:
@@ -47,7 +45,7 @@ def _why_apart(
     out, kind = trail[-1].value, "a 4-bit base" if op.codes else "a base of experts"
     if implementation_on(out.device, "", dtype) != TRITON:
         return f"{kind} is fused only on a GPU"
-    if dtype not in _HALF_DTYPES:
+    if dtype not in HALF_DTYPES:
         return f"{kind} is fused only in bfloat16 and float16"
     is_narrowed = out.dtype != dtype and x.value.dtype != dtype
     if is_narrowed or not all(widens(dtype, each.value.dtype) for each in trail):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...gpu.hardware import ceil_div, dot_precision, power_of_two
+from ...library import HALF_DTYPES
 from ..factors import Dtypes, Factors
 from ..problem import Projection
 from . import tuning
@@ -14,8 +15,6 @@ from .gradient_kernels import lora_fused_gradient, lora_fused_sum_gradients
 from .operands import filled, flags_of, strides_of
 from .tile_kernels import lora_fused_sum_lows, lora_fused_tile_expand, lora_fused_tile_shrink
 from .wide_adapter import Columns, Layout, Matrices, Packing
-
-_HALF_DTYPES = (torch.float16, torch.bfloat16)
 
 
 def _precision(columns: Columns, dtypes: Dtypes) -> str:
@@ -75,7 +74,7 @@ class Shrink:
     ) -> None:  # fmt: skip
         card, given, drops = columns.card, inputs[0].dtype, matrices.is_a and factors.seed is not None
         dtype, terms, precision = dtypes.adapters, 1, dot_precision(card, dtypes.out)
-        if dtype == torch.float32 and given in _HALF_DTYPES and dtypes.out in _HALF_DTYPES and card.tf32:
+        if dtype == torch.float32 and given in HALF_DTYPES and dtypes.out in HALF_DTYPES and card.tf32:
             # The input is exact in the narrower type, and the matrix is the sum of two terms in it.
             dtype, terms, precision = given if given == torch.bfloat16 else dtype, 2, "tf32"
         joined, self._drops = columns.siblings if matrices.is_a and not drops else 1, drops
@@ -165,7 +164,7 @@ class Expand:
         if self._is_backward and dtypes.lows == torch.float32:  # TF32 takes no transposed operand
             return False
         operands = (*base.inputs, *base.weights)
-        are_alike = self._out_dtype in _HALF_DTYPES and all(t.dtype == self._out_dtype for t in operands)
+        are_alike = self._out_dtype in HALF_DTYPES and all(t.dtype == self._out_dtype for t in operands)
         return are_alike and all(map(_suits_tma, operands)) and not any(n % 8 for _, n in self._shapes)
 
     def __call__(
