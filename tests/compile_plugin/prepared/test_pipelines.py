@@ -84,6 +84,16 @@ def test_each_prompt_has_its_own_mix(build):
         tiny.run(pipe, adapter_names=["oil", "ink"])
 
 
+def test_siblings_share_a_call_under_any_strengths():
+    tiny = Tiny(flux)
+    pipe, load = compiled(tiny), loading(tiny.lora(4, ["to_q", "to_k", "to_v"]), "ink")
+    for each in (pipe, tiny.stock):
+        load(each), each.set_adapters("ink", 0.6)
+    with lora_fused.capture() as report:
+        assert_close(tiny.run(pipe), tiny.run(tiny.stock), 1e-3)
+    assert report.rewrites and all("one of 3 siblings" in each.detail for each in report.rewrites)
+
+
 @pytest.mark.filterwarnings("error:lora_fused")
 def test_a_scale_and_convolutions_in_a_mix():
     tiny = Tiny(sdxl)

@@ -66,17 +66,19 @@ class Rows:
 
     def at_once(self, device: torch.device) -> tuple[Tensor, Tensor | None]:
         """The slots and the weights of all of each row's adapters. The graph is one for any stack size."""
-        return self.slots.to(device), None if self.weights is None else self.weights.to(device)
+        return _on(self.slots, device), None if self.weights is None else _on(self.weights, device)
 
     def columns(self, device: torch.device) -> list[tuple[Tensor, Tensor | None]]:
         """Those of each row's first adapter, then of its second, ..."""
-        slots, weights = self.slots, self.weights
+        slots, weights = self.at_once(device)
         if slots.dim() == 1:
-            return [self.at_once(device)]
-        return [
-            (slots[:, i].to(device), None if weights is None else weights[:, i].to(device))
-            for i in range(slots.shape[1])
-        ]
+            return [(slots, weights)]
+        return [(slots[:, i], None if weights is None else weights[:, i]) for i in range(slots.shape[1])]
+
+
+def _on(tensor: Tensor, device: torch.device) -> Tensor:
+    """Siblings share a launch only if they read the same weights, and each `to` would be a new node."""
+    return tensor if tensor.device == device else tensor.to(device)
 
 
 def own(stack: Tensor, slots: Tensor) -> Tensor:
