@@ -50,8 +50,9 @@ def test_training(library, prepared, tmp_path):
             assert_close(outcome(lora_fused.compile(model, options=QUICK), adapter_names=["a0"] * 5), want)
         else:
             assert_close(outcome(torch.compile(model, backend="lora_fused", options=QUICK)), want)
-    assert len(report.graphs) == 1 and report.counts["lora"] == 3, report
-    assert all("alone" in rewrite.detail for rewrite in report.rewrites)
+    is_broken_up = library == "8bit" and DEVICE == "cuda"  # bitsandbytes counts its outliers on the host
+    assert (len(report.graphs) == 1 or is_broken_up) and report.counts["lora"] == 3, report
+    assert is_broken_up or all("alone" in rewrite.detail for rewrite in report.rewrites)
 
 
 @pytest.fixture
@@ -141,6 +142,14 @@ def test_a_4_bit_base_joins_its_adapters(bnb, kernels, storage, trains):
     model, exact = qlora(bnb, **STORAGES[storage])
     report = check(model, exact, randn(2, 3, exact.up.in_features, dtype=F16), trains)
     assert sum("one of 2 siblings" in each.detail for each in report.rewrites) == 2
+
+
+def test_one_token_and_a_residual(bnb, kernels):
+    """The base's output is then a vector, as a bias is."""
+    model, exact = qlora(bnb)
+    for block in (model.base_model.model, exact.base_model.model):
+        block.register_forward_hook(lambda _, inputs, out: inputs[0][..., :24] + out)
+    check(model, exact, randn(1, 1, 128, dtype=F16), False)
 
 
 @pytest.mark.slow
@@ -246,7 +255,8 @@ def test_verify_judges_by_bitsandbytes(bnb, kernels, monkeypatch, trains, is_rig
 
     model, x = qlora(bnb, quant_storage=F16)[0], randn(2, 3, 128, dtype=F16)
     fast = torch.compile(model, backend="lora_fused", options={**QUICK, "verify": True})
-    monkeypatch.setitem(lora_fused._inspection.comparison._FLOORS, F16, 0.0)  # so that float64 must decide
+    # So that float64 must decide. The base keeps its dtype there, and a GPU's two kernels round it unlike.
+    monkeypatch.setitem(lora_fused._inspection.comparison._FLOORS, F16, 3e-4 * (DEVICE == "cuda"))
     if is_right:
         with lora_fused.capture() as report:
             outcome(model, x, trains, fast)

@@ -20,6 +20,7 @@ from ..view.canonical import (
     Integers,
     Product,
     Scatter,
+    StoredLinear,
     Value,
     Where,
     Zeros,
@@ -73,7 +74,7 @@ def _has_a_lone_matmul(value: Value, depth: int = _MOST_NESTING) -> bool:
     if isinstance(op, Add):
         return depth > 0 and any(_has_a_lone_matmul(side, depth - 1) for side in value.inputs)
     if not isinstance(op, Product) or not op.contracts or len(op.operands) != 2:
-        return False
+        return isinstance(op, StoredLinear)
     return not any(operand.contracts for operand in value.inputs)
 
 
