@@ -1,4 +1,6 @@
-"""`grouped_linear`: each run of tokens times its own weight, as the experts of a mixture are applied."""
+"""How the experts of a mixture are applied: tokens are sorted into runs, and each run has its own weight."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +28,22 @@ def _grouped_linear(x: Tensor, bank: Tensor, ends: Tensor) -> Tensor:
     out: Tensor = gather_matmul(x, bank, runs, None, None, 1.0, 0, bank.shape[1], bank.dtype, bank.dtype)
     return out
 
+
+class _Permutation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse, order)
+        return rows[order]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return permute_rows(grad, *ctx.saved_tensors), None, None
+
+
+# `rows[order]`. Its gradient is a gather too, where that of an index would be zeros and then atomics.
+permute_rows = define_composite(
+    "permute_rows(Tensor rows, Tensor order, Tensor inverse) -> Tensor", _Permutation.apply
+)
 
 # A prepared layer calls it. On a GPU the pass then joins it with its adapters.
 grouped_linear = define_composite(

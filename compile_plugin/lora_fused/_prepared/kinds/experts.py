@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora_fused_kernels.lora.grouped import grouped_linear
+from lora_fused_kernels.lora.grouped import grouped_linear, permute_rows
 from lora_fused_kernels.lora.table import Format, aligned_like
 from lora_fused_kernels.routing import ERROR, route
 
@@ -83,10 +83,10 @@ class ExpertsOperands:
             )
 
         up, down = transformers.projections_of(experts)
-        # Through a permutation, so that the gradient is a sum in a fixed order and not one of atomics.
-        out = project(up, x.repeat_interleave(choices, 0)[order])
+        inverse = torch.empty_like(order).scatter(0, order, torch.arange(order.shape[0], device=order.device))
+        out = project(up, permute_rows(x.repeat_interleave(choices, 0), order, inverse))
         out = transformers.normed(experts, project(down, transformers.activated(experts, out)), ids.long())
-        return torch.zeros_like(out).index_put((order,), out).view(*chosen.shape, -1)
+        return permute_rows(out, inverse, order).view(*chosen.shape, -1)
 
 
 class Experts(Parameter):
