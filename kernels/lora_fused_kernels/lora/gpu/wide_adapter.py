@@ -142,7 +142,8 @@ class Packing:
             dtype,
             (terms * capacity, total) if matrices.is_a else (terms * total, capacity),
         )
-        self._flags = (columns.most_used, total) if is_last and columns.is_routed else None
+        has_several_rows = columns.row_length < columns.tokens
+        self._flags = (columns.most_used, total) if is_last and has_several_rows else None
         block_r = 16 if columns.room == 16 else 32
         block_n = 2048 // block_r
         tiles = matrices.tiles(block_n)
