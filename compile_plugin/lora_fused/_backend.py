@@ -24,7 +24,7 @@ def rewrite_and_lower(
 ) -> tuple[Compiled, Outcome]:
     guard_on_mixes()
     recording = Recording(graph, options)
-    outcome = rewrite(graph, options.disable, options.strict, with_excerpts=recording.is_wanted)
+    outcome = rewrite(graph, options.disable, options.strict, recording.is_wanted, options.pays_for_launches)
     unseen = _diagnosis.explain(graph, outcome, options)
     recording.rewritten(outcome)
     return recording.lowered(finish(), outcome, unseen), outcome

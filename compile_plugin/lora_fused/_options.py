@@ -23,6 +23,12 @@ class Options:
     verify: bool
     inductor: dict[str, Any]
 
+    @property
+    def pays_for_launches(self) -> bool:
+        """The host starts each of Inductor's kernels anew on each call."""
+        is_replayed = self.inductor.get(CUDA_GRAPHS, inductor.inductor_setting(CUDA_GRAPHS))
+        return self.lower in (None, "inductor") and not is_replayed
+
 
 def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Options:
     given = dict(options or {})

@@ -65,15 +65,16 @@ def _room_to_work() -> Iterator[None]:
 
 @_room_to_work()
 def rewrite(
-    module: fx.GraphModule, disable: Collection[str] = (), strict: bool = False, with_excerpts: bool = False
-) -> Outcome:
+    module: fx.GraphModule, disable: Collection[str] = (), strict: bool = False, with_excerpts: bool = False,
+    pays_for_launches: bool = False,
+) -> Outcome:  # fmt: skip
     """Rewrite a graph and the subgraphs of its higher-order ops, in place."""
     outcome = Outcome()
     for name, part in parts_of(module).items():
         cutter, view = ExcerptCutter(name, part.graph) if with_excerpts else None, None
         for family, rule in RULES.items():
             if family not in disable:
-                view = _Pass(part, family, strict, outcome, cutter).run(rule, view)
+                view = _Pass(part, family, strict, outcome, cutter, pays_for_launches).run(rule, view)
         if view:
             view.discard()
     return outcome
@@ -89,9 +90,10 @@ class _Pass:
         strict: bool,
         outcome: Outcome,
         cutter: ExcerptCutter | None,
+        pays_for_launches: bool,
     ) -> None:
         self._module, self._family, self._strict, self._outcome = module, family, strict, outcome
-        self._cutter = cutter
+        self._cutter, self._pays_for_launches = cutter, pays_for_launches
         self._made: dict[Hashable, Any] = {}
         self._replaced: set[Value] = set()
         self._still_read: set[Value] = set()
@@ -138,7 +140,8 @@ class _Pass:
         for node in late_inputs(view, region):
             anchor.prepend(node)
             view.position[node] = region.position - 1
-        builder = Builder(anchor, region.inputs, self._made, overwritten_later(view, region))
+        fleeting = overwritten_later(view, region)
+        builder = Builder(anchor, region.inputs, self._made, fleeting, self._pays_for_launches)
         try:
             with faking(view.graph):
                 results = match.emit(builder)

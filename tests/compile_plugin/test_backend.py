@@ -218,3 +218,20 @@ def test_the_pass_leaves_the_garbage_collector_as_it_was(switch):
         assert gc.isenabled() == (switch is gc.enable)
     finally:
         gc.enable()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tokens", "mode", "implementation"),
+    [(8, None, "triton"), (128, None, "decomposed"), (128, "reduce-overhead", "triton")],
+)
+def test_a_small_layer_is_left_to_inductor_where_launches_cost(
+    kernels, no_grad, tokens, mode, implementation
+):
+    def layer(x, weight, a, b):
+        return x @ weight.T + x @ a.T @ b.T
+
+    inputs = [randn(*shape) for shape in ((tokens, 64), (48, 64), (8, 64), (48, 8))]
+    with lora_fused.capture() as report:
+        assert_close(torch.compile(layer, backend="lora_fused", mode=mode)(*inputs), layer(*inputs))
+    assert [each.implementation for each in report.rewrites] == [implementation]

@@ -184,8 +184,9 @@ def _project(
         slots, order = lead.emit_routing(builder, is_in_order=p.run_ends is not None)
         p = p._replace(slots=slots, order=order)
         needs_grad = any(group.frame.root.example.requires_grad for group in groups)
-        implementation = projection.implementation(fx.node.map_arg(p, example), needs_grad)
-        outs = builder.call(projection.project, *p)
+        paying = {"pays_for_launches": True} if builder.pays_for_launches else {}
+        implementation = projection.implementation(fx.node.map_arg(p, example), needs_grad, **paying)
+        outs = builder.call(projection.project, *p, **paying)
     outs.meta[IMPLEMENTATION] = implementation
     return [builder.call(operator.getitem, outs, i) for i in range(len(groups))], implementation
 

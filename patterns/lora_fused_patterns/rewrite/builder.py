@@ -28,12 +28,13 @@ class Builder:
         inputs: Sequence[Factor],
         made: dict[Hashable, Any],
         fleeting: Collection[int | None],
+        pays_for_launches: bool = False,
     ) -> None:
         """New nodes go before `anchor`. `made` holds what earlier matches built for later ones to use.
 
         `fleeting` is memory that changes before the backward pass, so that our ops must save copies of it.
         """
-        self._fleeting = fleeting
+        self._fleeting, self.pays_for_launches = fleeting, pays_for_launches
         self.created: list[fx.Node] = []
         self.made: dict[Hashable, Any] = {}
         self._anchor = anchor

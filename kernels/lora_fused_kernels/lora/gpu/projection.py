@@ -45,14 +45,24 @@ def _with_a_plain_base(p: Projection, card: Hardware) -> Projection:
     return p._replace(weights=weights, **FourBits()._asdict())
 
 
+def _columns_of(p: Projection, card: Hardware) -> Columns:
+    return Columns(Matrices.in_projection(p, is_a=True), len(p.x), p.slots, None, p.x.device, card)
+
+
+def waits_for_the_host(p: Projection) -> bool:
+    """Known only where all sizes are, since a graph for any number of tokens must suit many."""
+    is_plain = p.weights and not p.codes and p.slots is None and p.per_sibling == 1
+    is_fixed = all(type(size) is int for each in (p.x, *p.a, *p.b) for size in each.shape)
+    return bool(is_plain) and is_fixed and tuning.waits_for_the_host(p, _columns_of(p, hardware(p.x.device)))
+
+
 def _planned(p: Projection, card: Hardware) -> Callable[[Projection], list[Tensor]]:
     if p.codes or p.run_ends is not None:
         if tuning.reads_base_as_stored(p, card):
             return FewTokens(p, tuning.plan_projection(p, card), card)
         launches = _planned(_with_a_plain_base(p, card), card)
         return lambda p: launches(_with_a_plain_base(p, card))
-    columns = Columns(Matrices.in_projection(p, is_a=True), len(p.x), p.slots, None, p.x.device, card)
-    way = tuning.choose_way(p, columns)
+    way = tuning.choose_way(p, columns := _columns_of(p, card))
     if way is tuning.Way.LIBRARY:
         return by_library.project
     if way is tuning.Way.PACKED:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ...gpu.hardware import Hardware, Tiles, block_for, ceil_div, fit, power_of_two
+from ...gpu.hardware import Hardware, Tiles, block_for, ceil_div, dot_precision, fit, power_of_two
 from ...routing import TILE_TOKENS
 from ..columns import MOST_MIXED, TILE
 from ..grouped import suits_grouped_mm
@@ -177,6 +177,11 @@ class Way(enum.Enum):
     LIBRARY = enum.auto()
 
 
+def _takes_three_products(p: Projection, card: Hardware) -> bool:
+    """For each one, where adapters are read in place. Packing rounds them once instead."""
+    return p.adapter_dtype == torch.float32 and dot_precision(card, p.out_dtype) == "tf32x3"
+
+
 def choose_way(p: Projection, columns: Columns) -> Way:
     """For a projection that does not train. Packing costs launches, which siblings and stacks share."""
     tokens, depth = p.x.shape
@@ -185,6 +190,8 @@ def choose_way(p: Projection, columns: Columns) -> Way:
         return Way.IN_PLACE
     if tokens * columns.own < (2**15 if columns.is_routed else 2**14):
         return Way.IN_PLACE
+    if _takes_three_products(p, columns.card):
+        return Way.PACKED
     is_narrow, is_shared = columns.own <= 32, p.siblings * p.stack > 1
     if is_narrow and columns.is_mixed and not is_shared:
         return Way.IN_PLACE
@@ -196,6 +203,22 @@ def choose_way(p: Projection, columns: Columns) -> Way:
     if p.stack == 1 and by_library.suits(p):
         return Way.LIBRARY
     return Way.PACKED if is_worth_it or tokens > 512 else Way.IN_PLACE
+
+
+def waits_for_the_host(p: Projection, columns: Columns) -> bool:
+    """For one adapter on a plain base: whether Inductor's own calls finish before the host has made ours.
+
+    Ours take about 150 us for all siblings, and Inductor's half of that for each.
+    """
+    (tokens, depth), width, card = p.x.shape, sum(p.widths), columns.card
+    by_library = choose_way(p, columns) is Way.LIBRARY
+    if tokens <= 64 or (p.siblings > 1 and not by_library):
+        return False
+    is_wide = p.adapter_dtype == torch.float32
+    rank_cost, output_pass = (15, 1000) if is_wide else (1.5, 400)  # in the base's multiply-adds
+    work = depth * width + rank_cost * columns.own * (p.siblings * depth + width) + output_pass * width
+    per_microsecond = card.processors * (2.3e6 if card.has_grouped_mm else 1e6)
+    return tokens * work < (300 if by_library else 150) * per_microsecond
 
 
 class TilePlan(NamedTuple):
