@@ -15,6 +15,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 hooks_of: Callable[[nn.Module], tuple[dict[int, object], ...]] = operator.attrgetter(*_HOOKS)
 children_of: Callable[[nn.Module], dict[str, nn.Module]] = operator.attrgetter("_modules")
 parameters_of: Callable[[nn.Module], dict[str, Tensor | None]] = operator.attrgetter("_parameters")
+buffers_of: Callable[[nn.Module], dict[str, Tensor | None]] = operator.attrgetter("_buffers")
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")  # it counts most writes in place
 
 
