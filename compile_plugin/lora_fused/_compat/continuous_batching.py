@@ -5,27 +5,19 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
-from . import private, require
+from . import batch_step, cuda_graphs, private, require
+from .batch_step import Notes, Request, Step
 
 _FOLDER = "transformers.generation.continuous_batching"
 _BUILD = "_build_cache_and_batch_processor"
-# A CUDA graph would replay the addresses of adapters that are gone, and its memory pool would overwrite ours.
-_IN_PYTHON = {
-    "use_cuda_graph_varlen": False, "use_cuda_graph_decode": False, "mem_pool": None,
-    "_compiled_varlen": None, "_compiled_decode": None,
-}  # fmt: skip
 _NEEDED = {
     "continuous_api:ContinuousBatchingManager": (_BUILD,),
     "cache:PagedAttentionCache": ("search_prefix_match", "mark_complete_blocks"),
     "scheduler:Scheduler": ("add_waiting_request",),
-    "model_runner:ModelRunner": ("compute_batch",),
-    "input_outputs:ContinuousBatchingIOs": ("prepare_batch_tensors",),
+    "model_runner:ModelRunner": ("compute_batch", "_capture_graph", "supports_logits_to_keep"),
+    "input_outputs:ContinuousBatchingIOs": ("prepare_batch_tensors", "_get_graph_key", "clear_graphs"),
     "cb_logits_processors:ContinuousBatchingLogitsProcessorList": ("check_kwargs",),
 }
-
-Notes = dict[
-    str, Any
-]  # a request's `logit_processor_kwargs`, which its forks and restarts are given copies of
 
 
 class Listener(Protocol):
@@ -34,10 +26,8 @@ class Listener(Protocol):
     def first_token(self, notes: Notes, token: int, is_starting: bool) -> int:
         """What the prefix cache is to take the request's first token for. All its hashes chain from that."""
 
-    def step(
-        self, batch: list[tuple[Notes, int]], inputs: dict[str, Any], run: Callable[[bool], None]
-    ) -> None:
-        """Each request with its number of tokens. `run(True)` runs in Python, and takes added inputs."""
+    def step(self, step: Step) -> None:
+        """It must run it."""
 
 
 def check() -> None:
@@ -90,8 +80,8 @@ def listen(manager: Any, listener: Listener, key: str) -> None:
 
 def _listen_to_processor(processor: Any, listener: Listener) -> None:
     scheduler, runner = processor.scheduler, processor.model_runner
-    batch: list[tuple[Notes, int]] = []
-    require(runner, "transformers", *_IN_PYTHON)
+    batch: list[Request] = []
+    batch_step.check(runner)
 
     def admit(plain: Callable[..., None], state: Any) -> None:
         plain(state)
@@ -110,19 +100,22 @@ def _listen_to_processor(processor: Any, listener: Listener) -> None:
     def prepare(
         plain: Callable[..., None], requests_in_batch: list[Any], *args: object, **kwargs: object
     ) -> None:
-        batch[:] = [(each.state.logit_processor_kwargs, each.query_length) for each in requests_in_batch]
+        batch[:] = [
+            Request(each.state.logit_processor_kwargs, each.query_length, each.has_new_token)
+            for each in requests_in_batch
+        ]
         plain(requests_in_batch, *args, **kwargs)
 
-    def compute(_: object, model: object, inputs: dict[str, Any]) -> None:
-        def run(in_python: bool) -> None:
-            own = copy.copy(runner) if in_python else runner
-            vars(own).update(_IN_PYTHON if in_python else {})
-            type(runner).compute_batch(own, model, inputs)
+    def compute(_: object, model: Any, inputs: dict[str, Any]) -> None:
+        listener.step(Step(runner, model, inputs, batch))
 
-        listener.step(batch, inputs, run)
+    def capture(plain: Callable[..., None], *args: object) -> None:
+        with cuda_graphs.safe_to_record():
+            plain(*args)
 
     wrap(scheduler, "add_waiting_request", admit)
     wrap(processor.cache, "search_prefix_match", search)
     wrap(processor.cache, "mark_complete_blocks", mark)
     wrap(processor.inputs_and_outputs, "prepare_batch_tensors", prepare)
     wrap(runner, "compute_batch", compute)
+    wrap(runner, "_capture_graph", capture)

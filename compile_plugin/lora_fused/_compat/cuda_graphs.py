@@ -1,10 +1,11 @@
 """Recording CUDA graphs, and the private names of Inductor's own."""
 
+import contextlib
 import ctypes
 import functools
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +32,18 @@ def _recording_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+@contextlib.contextmanager
+def safe_to_record() -> Iterator[None]:
+    # A workspace from outside the pool would be freed under the graph when Inductor next records one.
+    with (
+        without_collections(),  # one could free a dropped model's graphs, which breaks a recording
+        private("torch._inductor.cudagraph_trees:clear_cublas_manager")()
+        if torch.cuda.is_available()
+        else contextlib.nullcontext(),
+    ):
+        yield
+
+
 def record(
     function: Callable[..., Any],
     inputs: Sequence[Any],
@@ -39,11 +52,9 @@ def record(
 ) -> tuple[torch.cuda.CUDAGraph, Any]:
     """In the other's pool of memory. Nothing runs until the graph is replayed, which fills these outputs."""
     graph, pool = torch.cuda.CUDAGraph(), None if other is None else other.pool()
-    # A workspace from outside the pool would be freed under the graph when Inductor next records one.
     with (
-        without_collections(),  # one could free a dropped model's graphs, which breaks a recording
         torch.cuda.device(device),
-        private("torch._inductor.cudagraph_trees:clear_cublas_manager")(),
+        safe_to_record(),
         torch.cuda.graph(graph, pool, _recording_stream(device), capture_error_mode="thread_local"),
     ):
         return graph, function(*inputs)

@@ -13,6 +13,8 @@ from torch import fx
 from . import private
 
 Compiled = Callable[..., Any]
+# How an assertion starts if what a trace read has changed by its end. Nothing of that trace has run.
+SPOILED = "Guard failed on the same frame"
 
 
 def run_backend(name: str, graph: fx.GraphModule, inputs: Sequence[Any]) -> Compiled:

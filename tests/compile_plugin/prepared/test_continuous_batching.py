@@ -1,6 +1,5 @@
 """An adapter for each request, on transformers' own scheduler."""
 
-import contextlib
 import os
 import random
 import time
@@ -10,58 +9,11 @@ import torch
 import transformers
 
 import lora_fused
-from peft_models import alone, base_llama, mixture, small, twins
+from batching import NAMES, STEPS, continuation, lively, prompts, results, serving, settings
+from peft_models import mixture, twins
 from support import DEVICE, needs_named_requests
 
 pytestmark = [needs_named_requests, pytest.mark.filterwarnings("ignore:lora_fused. continuous batching")]
-NAMES, STEPS = ["a1", "__base__", "a0", "a2"], 6
-TARGETS = ["q_proj", "v_proj", "down_proj", "lm_head"]
-
-
-def lively(ranks=(4, 8, 3), **settings):
-    """Its tokens depend on its prefix and on its adapter."""
-    return small(ranks, base_llama(2, initializer_range=0.2), **{"target_modules": TARGETS, **settings})
-
-
-def settings(copies=1, **paging):
-    paging = {"page_size": 4, "num_blocks": 64, "max_batch_tokens": 16, **paging}
-    config = transformers.GenerationConfig(
-        max_new_tokens=STEPS, do_sample=False, eos_token_id=-1, pad_token_id=0
-    )
-    config.num_return_sequences = copies
-    return {
-        "generation_config": config,
-        "continuous_batching_config": transformers.ContinuousBatchingConfig(**paging),
-    }
-
-
-def prompts(*lengths):
-    return [torch.randint(2, 131, (length,)).tolist() for length in lengths]
-
-
-def continuation(plain, name, prompt):
-    model = plain if name is None else alone(plain, name)
-    tokens = model.generate(
-        input_ids=torch.tensor([prompt], device=DEVICE), max_new_tokens=STEPS, do_sample=False
-    )
-    return tokens[0, len(prompt) :].tolist()
-
-
-@contextlib.contextmanager
-def serving(model, **paging):
-    manager = model.init_continuous_batching(**settings(**paging))
-    manager.start()
-    try:
-        yield manager
-    finally:
-        manager.stop(block=True)
-
-
-def results(manager, count):
-    found = [manager.get_result(timeout=120) for _ in range(count)]
-    assert not any(each.error for each in found)
-    return {each.request_id: each.generated_tokens for each in found}
-
 
 MODELS = {
     "linear": lively,
@@ -94,11 +46,11 @@ def test_forks_and_preempted_requests_keep_their_adapter(monkeypatch):
     assert restarts
 
 
-def test_padded_steps_skip_transformers_own_compile():
+def test_padded_steps_that_may_not_compile():
     (fast, plain), inputs = twins(lively()), prompts(5, 9, 2)
-    config = transformers.CompileConfig(backend="eager", mode=None, fullgraph=False)
+    config = transformers.CompileConfig(backend=lambda *_: 1 / 0, mode=None)
     padded = settings(varlen_compile_config=config, decode_compile_config=config, q_padding_interval_size=8)
-    got = fast.generate_batch(inputs, adapter_names=NAMES[:3], warmup=False, **padded)
+    got = fast.generate_batch(inputs, adapter_names=NAMES[:3], **padded)
     want = [continuation(plain, *pair) for pair in zip(NAMES, inputs, strict=False)]
     assert [each.generated_tokens for each in got.values()] == want
 
@@ -109,6 +61,7 @@ def test_generate_with_a_paged_cache(names):
     got = fast.generate(
         input_ids=torch.tensor(inputs, device=DEVICE), cache_implementation="paged", max_new_tokens=STEPS,
         continuous_batching_config=settings()["continuous_batching_config"], adapter_names=names,
+        disable_compile=True,
     )  # fmt: skip
     want = [continuation(plain, *pair) for pair in zip(names or [None] * 2, inputs, strict=True)]
     assert got[0, :, 6:].tolist() == want

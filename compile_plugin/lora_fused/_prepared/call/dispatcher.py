@@ -21,7 +21,7 @@ from ..subclassing import plain_forward
 from . import caches, notices, router
 from .inventory import Inventory
 from .layers import LayerState, Refused
-from .mix import Mix, Packed, batch_size, names_in, read_call, repeated
+from .mix import Mix, batch_size, names_in, read_call, repeated
 from .ownership import Ownership, new_turn
 from .routing import Routing, in_force
 from .runner import Purpose, Runner, with_our_settings
@@ -65,6 +65,7 @@ class Dispatcher:
         self.restacks = False  # see `Manner`
         self.inventory = Inventory(model)
         self.runner: Runner | None = None
+        self.batching_runners: list[Runner] = []  # without one: by continuous batching's compile settings
         self.notices = notices.Notices()
         self.cache_memory: dict[tuple[int, int], dict[str, Tensor]] = {}
         self.lock = threading.RLock()
@@ -95,7 +96,6 @@ class Dispatcher:
             reports = [(report, len(report.graphs)) for report in listening_reports()]
             inputs = new_turn(args, kwargs) if generates and mix else (args, dict(kwargs))
             self.calls.append(Call(mix, tracer, inputs, generates, owners=owners))
-            self.calls[-1].eager = isinstance(names, Packed)  # a paged cache breaks the graph in each layer
             try:
                 with _recompiles.expected(), self._enabled_for(mix):
                     yield self.calls[-1]

@@ -77,6 +77,7 @@ class Inventory:
         self.device = torch.device("cpu")
         self.has_hooks = False  # on any module that the compiled code may call
         self.was_called = False
+        self.changes = 0  # it counts up whenever a layer, its settings or an adapter is read anew
         self._model = model
         self._tree: Snapshot | None = None
         self._hooks: Snapshot | None = None
@@ -218,6 +219,7 @@ class Inventory:
     def _read_settings(self, states: list[LayerState]) -> None:
         """New scales cost one upload for all layers. Any other change has its layer read anew."""
         writes, others = Writes(), []
+        self.changes += 1
         try:
             for state in states:
                 is_plain, settings = state.kind.is_plain_sum, Settings.of(state.layer)
@@ -234,6 +236,7 @@ class Inventory:
     @bookkeeping()
     def _read_layer(self, state: LayerState) -> None:
         layer = state.layer
+        self.changes += 1
         if state_of(layer) is not state:  # another model that shares it was prepared
             self._list_layers()
             return
@@ -268,6 +271,7 @@ class Inventory:
     def _read_adapter(self, state: LayerState, name: str) -> None:
         adapter = self.adapters[name]
         reason = adapter.reasons.get(state)
+        self.changes += 1
         adapter.forget(state)
         if name in state.made_of:
             adapter.watch[state] = seen = Snapshot()

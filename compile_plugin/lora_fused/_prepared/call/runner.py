@@ -64,6 +64,7 @@ class Purpose(enum.Enum):
     FORWARD = "forward"
     ENCODER = "encoder"
     PROMPT = "prompt"
+    PAGED = "paged"  # a step of continuous batching
     STEP = STEP_FRAME
 
 
@@ -74,7 +75,8 @@ def _backend_for(purpose: Purpose, has_hooks: bool) -> Backend:
     That takes longer than a decode step's other guards. So only a model with hooks gets those guards, and
     with them a backend of its own, since Dynamo would otherwise reuse the graphs that lack them.
     """
-    kind = {Purpose.PROMPT: PromptBackend, Purpose.STEP: StepBackend}.get(purpose, Backend)
+    kinds = {Purpose.PROMPT: PromptBackend, Purpose.PAGED: PromptBackend, Purpose.STEP: StepBackend}
+    kind = kinds.get(purpose, Backend)
     return backend if kind is Backend and not has_hooks else kind()
 
 

@@ -3,21 +3,22 @@
 A step in which some request names an adapter is a packed call of ours. Any other runs PEFT's own code.
 """
 
+import inspect
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..._compat import continuous_batching as engine
-from ..._compat.continuous_batching import Notes
+from ..._compat.batch_step import Notes, Step
 from ..call import router
 from ..call.dispatcher import Dispatcher, Kwargs
-from ..call.mix import Mix, Packed, Row, names_in, read_mix
+from ..call.mix import Mix, Row, names_in, read_mix
 from ..call.ownership import takes_packed_rows
 from ..subclassing import state_of
+from .batch_steps import BatchSteps
 from .prefixes import Prefixes
 
 Method = Callable[..., Any]
@@ -67,9 +68,10 @@ def _with_rows(dispatcher: Dispatcher, prompts: Sequence[list[int]], names: obje
 class _Server:
     """One manager's requests."""
 
-    def __init__(self, dispatcher: Dispatcher, manager: object) -> None:
+    def __init__(self, dispatcher: Dispatcher, manager: Any) -> None:
         self._dispatcher, self._manager = dispatcher, weakref.ref(manager)
         self._prefixes = Prefixes(dispatcher.inventory)
+        self._steps = BatchSteps(dispatcher, not manager.generation_config.disable_compile)
         self._queued: weakref.WeakSet[_Ticket] = weakref.WeakSet()
         engine.listen(manager, self, _KEY)
 
@@ -102,25 +104,15 @@ class _Server:
                     )
         return ticket.first_token
 
-    def step(self, batch: list[tuple[Notes, int]], inputs: Kwargs, run: Callable[[bool], None]) -> None:
-        dispatcher, rows = (
-            self._dispatcher,
-            [notes[_KEY].row if _KEY in notes else None for notes, _ in batch],
-        )
+    def step(self, step: Step) -> None:
+        rows = [each.notes[_KEY].row if _KEY in each.notes else None for each in step.requests]
         if set(rows) <= {None}:
-            dispatcher.notices.of_the_call("continuous batching runs PEFT's own code")
-            run(False)
+            self._dispatcher.notices.of_the_call("continuous batching runs PEFT's own code")
+            self._steps.run_by_peft(step)
             return
-        dispatcher.notices.of_the_call("continuous batching runs requests that name an adapter uncompiled")
-        lengths = [length for _, length in batch]
-        lengths.append(inputs["input_ids"].shape[1] - sum(lengths))  # of the padding
-        owners = torch.repeat_interleave(torch.tensor(lengths, device="cpu"))[None]
-        with dispatcher.lock, self._prefixes.reading(names_in([row for row in rows if row])):
+        with self._dispatcher.lock, self._prefixes.reading(names_in([row for row in rows if row])):
             active = self._active_row() if None in rows else ()
-            inputs["adapter_names"] = Packed([*(active if row is None else row for row in rows), ()], owners)
-            if inputs["input_ids"].is_cuda:  # the step has a stream of its own, and loading wrote on this one
-                torch.cuda.current_stream().synchronize()
-            run(True)
+            self._steps.run(step, [active if row is None else row for row in rows])
 
     def _active_row(self) -> Row:
         self._dispatcher.inventory.keep_up(None)
@@ -144,13 +136,15 @@ def takes(kwargs: Kwargs) -> bool:
         if "adapter_names" in kwargs:
             kwargs[_NAMES] = kwargs.pop("adapter_names")
         return True
-    return engine.is_step(kwargs) and kwargs.get("adapter_names") is None
+    return engine.is_step(kwargs)
 
 
 def _batch(plain: Method, _: str) -> Method:
     def method(self: nn.Module, inputs: Sequence[list[int]], *args: object, **kwargs: object) -> object:
         _refuse(kwargs, "adapter_name", "adapter_names")
         names = kwargs.pop("adapter_names", kwargs.pop(_NAMES, None))
+        if names is not None and "warmup" not in inspect.signature(plain).bind(self, inputs, *args).arguments:
+            kwargs.setdefault("warmup", False)  # its requests have no names, so no step would use its graphs
         return plain(self, _with_rows(state_of(self), inputs, names), *args, **kwargs)
 
     return method
