@@ -1,7 +1,11 @@
-"""transformers' continuous batching, with an adapter for each request, and one setting for both sides."""
+"""transformers' continuous batching, with an adapter for each request, and equal settings for both sides."""
 
 import functools
+import gc
+import logging
 import random
+import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,11 +19,21 @@ from .timing import wall_ms
 from .workers import Job, Variant
 from .workloads import Workload, random_models
 
-GPU = Workload(64, 256, 8, small=True), 64  # the requests, with their longest prompt; and the new tokens
-CPU = Workload(16, 64, 8, "cpu"), 16
+# Without flash attention, a step attends to all its keys through one mask. So padding them costs time.
+_GRAPHS = {"use_cuda_graph": True, "q_padding_interval_size": 256, "kv_padding_interval_size": 4096}
+SETTINGS: dict[str, dict[str, Any]] = {
+    "defaults": {},
+    "CUDA graphs": _GRAPHS,
+    "CUDA graphs, async": _GRAPHS | {"use_async_batching": True},
+    "CUDA graphs, async, compile": _GRAPHS | {"use_async_batching": True, "default_compile_level": 1},
+}
+# The requests, with their longest prompt; the new tokens; and the settings.
+GPU = Workload(64, 256, 8, small=True), 64, [*SETTINGS][1:]
+CPU = Workload(16, 64, 8, "cpu"), 16, ["defaults"]
 SHORTEST_PROMPT = 16
-# Or else the first process would take all of the card for its cache.
-PAGING = {"num_blocks": 128, "max_batch_tokens": 1024}
+# Or else the first process would take all of the card for its cache. No prompt fills a page to share.
+PAGING = {"num_blocks": 128, "page_size": 256, "max_batch_tokens": 1024}
+SETTLING = 2  # more calls, in which each size is recorded for each of two sets of buffers
 
 
 def _shortfall(stock: Any, prompt: list[int], new: list[int], name: str) -> float:
@@ -33,7 +47,18 @@ def _shortfall(stock: Any, prompt: list[int], new: list[int], name: str) -> floa
     return float((best - ours).sum() / (best - logits.mean(1)).sum())
 
 
-def _prepare(workload: Workload, new_tokens: int, name: str) -> list[Variant]:
+def _timed(generate: Callable[[], object], device: str) -> tuple[float, float]:
+    """A call, and its garbage collections. transformers ends it with one, which walks all of the process."""
+    marks: list[float] = []
+    gc.callbacks.append(lambda *_: marks.append(time.perf_counter() * 1e3))  # at each start and each stop
+    try:
+        return wall_ms(generate, 1, device, warm=False), sum(marks[1::2]) - sum(marks[::2])
+    finally:
+        gc.callbacks.pop()
+
+
+def _prepare(workload: Workload, new_tokens: int, setting: str, name: str) -> list[Variant]:
+    logging.getLogger("ContinuousBatchingLogger").setLevel(logging.ERROR)  # it warns of each kept manager
     base, stock = random_models(workload)
     model, draw = base if name == BASE else lora_fused.compile(sharing_weights(stock)), random.Random(0)
     lengths = [draw.randrange(SHORTEST_PROMPT, workload.row_length) for _ in range(workload.rows)]
@@ -42,24 +67,40 @@ def _prepare(workload: Workload, new_tokens: int, name: str) -> list[Variant]:
 
     def generate() -> list[list[int]]:
         greedy = GenerationConfig(max_new_tokens=new_tokens, do_sample=False, eos_token_id=-1, pad_token_id=0)
-        paging = ContinuousBatchingConfig(**PAGING)
-        results = model.generate_batch(prompts, greedy, paging, progress_bar=False, **routing)
+        paging = ContinuousBatchingConfig(**PAGING, **SETTINGS[setting])
+        # A new manager would spend most of the call on its cache and its graphs.
+        results = model.generate_batch(prompts, greedy, paging, persistent_manager=True, **routing)
         tokens = [each.generated_tokens for each in results.values()]
         if list(map(len, tokens)) != [new_tokens] * len(prompts):  # it only logs a failure
             raise AssertionError(f"{name}: generate_batch left requests unfinished")
         return tokens
 
     title = "CPU, " * (workload.device == "cpu") + "Qwen3-0.6B, " * workload.small
-    title += (
-        f"generate_batch, requests {workload.rows}, adapters {workload.adapters}, {new_tokens} new tokens"
-    )
+    title += f"generate_batch, requests {workload.rows}, adapters {workload.adapters}, "
+    title += f"{new_tokens} new tokens, {setting}"
+    for _ in range(SETTLING if SETTINGS[setting] else 0):
+        generate()
     tokens, facts = generate(), {}
     if name == OURS:
         facts["error"] = max(map(functools.partial(_shortfall, stock), prompts, tokens, mix))
         if not facts["error"] < workload.tolerance():
             raise AssertionError(f"{title} is wrong: {facts}")
-    return [Variant(title, name, lambda: {"ms": wall_ms(generate, 1, workload.device, warm=False)}, facts)]
+    last = [0.0, 0.0]
+
+    def sample() -> dict[str, float]:
+        last[:] = _timed(generate, workload.device)
+        return {"ms": last[0]}
+
+    sample()
+    return [
+        Variant(title, name, sample, facts),
+        Variant(f"{title}, less garbage collection", name, lambda: {"ms": last[0] - last[1]}),
+    ]
 
 
-def jobs(workload: Workload, new_tokens: int) -> list[Job]:
-    return [functools.partial(_prepare, workload, new_tokens, name) for name in (OURS, BASE)]
+def jobs(workload: Workload, new_tokens: int, settings: list[str]) -> list[Job]:
+    return [
+        functools.partial(_prepare, workload, new_tokens, setting, name)
+        for setting in settings
+        for name in (OURS, BASE)
+    ]

@@ -94,8 +94,14 @@ class _GraphOnACpu(TorchDispatchMode):
 
 @contextlib.contextmanager
 def recorded_batches():
-    """Gives two lists, with an item for each recording and for each replay, on a CPU too."""
+    """Gives two lists, with an item for each recording and for each replay. A CPU gets async mode too."""
     engine = transformers.generation.continuous_batching
+    make_pair = engine.input_outputs.HostDeviceIOPair.__init__
+
+    def with_idle_events(*args, **kwargs):
+        with mock.patch.object(torch, "Event"):
+            make_pair(*args, **kwargs)
+
     with contextlib.ExitStack() as stack:
         for owner, name, stand_in in (
             (engine.initialization, "get_accelerator_graph_name", lambda: "CUDAGraph"),
@@ -103,6 +109,9 @@ def recorded_batches():
             (engine.model_runner, "memory_pool_context", contextlib.nullcontext),
             (engine.model_runner, "create_accelerator_graph", _GraphOnACpu),
             (engine.model_runner, "accelerator_graph_capture_context", lambda graph, **_: graph),
+            (engine.input_outputs.ContinuousBatchingAsyncIOs, "_supported_device_types", ["cpu"]),
+            (engine.input_outputs, "create_device_stream", lambda device: mock.Mock(device=device)),
+            (engine.input_outputs.HostDeviceIOPair, "__init__", with_idle_events),
         ) * (DEVICE == "cpu"):
             stack.enter_context(mock.patch.object(owner, name, stand_in))
         yield (

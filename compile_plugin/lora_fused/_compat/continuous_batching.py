@@ -12,6 +12,7 @@ _FOLDER = "transformers.generation.continuous_batching"
 _BUILD = "_build_cache_and_batch_processor"
 _NEEDED = {
     "continuous_api:ContinuousBatchingManager": (_BUILD,),
+    "continuous_api:BackgroundThreadStatus": ("pause_and_wait",),
     "cache:PagedAttentionCache": ("search_prefix_match", "mark_complete_blocks"),
     "scheduler:Scheduler": ("add_waiting_request",),
     "model_runner:ModelRunner": ("compute_batch", "_capture_graph", "supports_logits_to_keep"),
@@ -25,6 +26,8 @@ class Listener(Protocol):
 
     def first_token(self, notes: Notes, token: int, is_starting: bool) -> int:
         """What the prefix cache is to take the request's first token for. All its hashes chain from that."""
+
+    def paused(self) -> None: ...
 
     def step(self, step: Step) -> None:
         """It must run it."""
@@ -70,7 +73,12 @@ def listen(manager: Any, listener: Listener, key: str) -> None:
         _listen_to_processor(processor := plain(*args), listener)
         return processor
 
+    def pause(plain: Callable[[], None]) -> None:
+        plain()
+        listener.paused()
+
     wrap(manager, _BUILD, build)
+    wrap(manager.background_thread_status, "pause_and_wait", pause)
     wrap(
         manager.logit_processor,
         "check_kwargs",

@@ -32,16 +32,21 @@ def _recording_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def _free_workspaces() -> None:
+    """Not by Inductor's own function, whose module belongs to the thread that first imports it."""
+    if torch.cuda.is_initialized():
+        private("torch._C:_cuda_clearCublasWorkspaces")()
+
+
 @contextlib.contextmanager
 def safe_to_record() -> Iterator[None]:
     # A workspace from outside the pool would be freed under the graph when Inductor next records one.
-    with (
-        without_collections(),  # one could free a dropped model's graphs, which breaks a recording
-        private("torch._inductor.cudagraph_trees:clear_cublas_manager")()
-        if torch.cuda.is_available()
-        else contextlib.nullcontext(),
-    ):
-        yield
+    _free_workspaces()
+    try:
+        with without_collections():  # one could free a dropped model's graphs, which breaks a recording
+            yield
+    finally:
+        _free_workspaces()
 
 
 def record(

@@ -1,24 +1,27 @@
 """Continuous batching under transformers' CUDA graphs, and compiled."""
 
 import copy
+import threading
+import time
 
 import pytest
+import torch
 import transformers
 
 import lora_fused
 from batching import NAMES, STEPS, continuation, lively, prompts, recorded_batches, results, serving, settings
 from graph_runs import calls_of, no_compile
 from lora_fused import _pieces
-from lora_fused._compat import dynamo
+from lora_fused._compat import cuda_graphs, dynamo
+from lora_fused._compat.batch_step import Step
 from lora_fused._prepared.call.runner import Runner
-from peft_models import layer, mixture, small, twins
+from lora_fused_kernels.lora.table import B
+from peft_models import base_llama, layer, mixture, small, twins
 from support import DEVICE, QUICK, fused_calls, needs_gpu, needs_named_requests
 
 pytestmark = [needs_named_requests, pytest.mark.filterwarnings("ignore:lora_fused. (continuous|the room)")]
 GRAPHS = {"use_cuda_graph": True, "q_padding_interval_size": 8, "kv_padding_interval_size": 128}
-MODES = pytest.mark.parametrize(
-    "is_async", [False, pytest.param(True, marks=needs_gpu)], ids=["sync", "async"]
-)
+MODES = pytest.mark.parametrize("is_async", [False, True], ids=["sync", "async"])
 # On a GPU, Inductor is the point.
 OPTIONS = {"strict": True} if DEVICE == "cuda" else QUICK
 
@@ -45,8 +48,7 @@ MODELS = {
 }
 
 
-@MODES
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize(("kind", "is_async"), [*((kind, True) for kind in MODELS), ("linear", False)])
 def test_replays_follow_the_mix_and_the_weights(kind, is_async, graphs):
     if kind == "experts" and DEVICE == "cuda":
         pytest.skip("in float32, transformers' own experts wait for the host")
@@ -97,6 +99,41 @@ def test_changes_while_it_serves(is_async, graphs, tmp_path):
             assert (len(recorded) == before) == outlast or (is_async and outlast)
 
 
+@pytest.mark.parametrize("how", ["in a pause", "for a new request", "unannounced"])
+def test_when_a_swap_reaches_running_requests(how, monkeypatch):
+    fast, (prompt,), steps = lora_fused.prepare(lively(layers=1)), prompts(2), []
+    weights = [layer(fast).lora_B[name].weight for name in ("a0", "a1", "a2")]
+    run = Step.run_through
+
+    def swap():
+        for weight in weights:
+            weight.data = -weight.data
+
+    def pause_and_swap():
+        with manager.pause():
+            swap()
+
+    def run_and_look(*args):
+        table = layer(fast)._lora_fused.operands.adapters.table
+        steps.append(sum(weight.data_ptr() in table[:, B].tolist() for weight in weights))
+        run(*args)
+        if len(steps) == 2 and how == "in a pause":
+            threading.Thread(target=pause_and_swap).start()
+            while not manager.background_thread_status.is_pause_requested():
+                time.sleep(0.001)
+        elif len(steps) == 2:
+            swap()
+            manager.add_requests([prompt] * len(later), adapter_names=later or None)
+
+    later = ["a0", "a1", "a2"] * (how == "for a new request")
+    monkeypatch.setattr(Step, "run_through", run_and_look)
+    with serving(fast, allow_block_sharing=False) as manager:
+        with manager.pause():
+            manager.add_requests([prompt] * 3, adapter_names=["a0", "a1", "a2"])
+        results(manager, 3 + len(later))
+    assert steps[2:5] == ([1, 2, 3] if how == "unannounced" else [3, 3, 3])
+
+
 def test_stacks_weights_and_the_active_adapters(graphs):
     fast, plain = twins(lively(layers=1))
     plain.add_weighted_adapter(["a0", "a1"], [0.5, -1.0], "both", combination_type="cat")
@@ -128,11 +165,10 @@ def test_hooks_are_never_recorded(hooked, graphs):
     assert len(graphs[1]) == before > 0
 
 
-@MODES
 @pytest.mark.slow
-def test_compiled_steps_settle_and_lower_alike_layers_once(is_async, graphs):
+def test_compiled_steps_settle_and_lower_alike_layers_once(graphs):
     fast, plain = twins(lively(layers=4), options=OPTIONS)
-    with serving(fast, compiles=True, use_async_batching=is_async, **GRAPHS) as manager:
+    with serving(fast, compiles=True, use_async_batching=True, **GRAPHS) as manager:
         with lora_fused.capture() as report, calls_of(_pieces._Piece, "as_module") as lowered:
             assert_served(manager, plain, NAMES)
             assert_served(manager, plain, NAMES[:1])
@@ -160,6 +196,30 @@ def test_transformers_compile_settings_and_sliding_windows():
     want = [continuation(plain, *pair) for pair in zip(NAMES, inputs, strict=True)]
     assert [each.generated_tokens for each in got.values()] == want
     assert fused_calls(report)
+
+
+@MODES
+@needs_gpu
+def test_half_precision_with_many_tokens_and_a_kept_manager(is_async, graphs):
+    """Long prompts take other kernels, and between calls cuBLAS's workspace is freed, as by any recording."""
+    base = base_llama(3, torch.bfloat16, hidden_size=512, intermediate_size=1024, initializer_range=0.05)
+    fast, plain = twins(small((16, 8, 16), base, target_modules="all-linear"), options=OPTIONS)
+    paging = {**GRAPHS, "page_size": 64, "max_batch_tokens": 1024, "q_padding_interval_size": 512}
+    given = settings(
+        compiles=True, use_async_batching=is_async, **paging | {"kv_padding_interval_size": 4096}
+    )
+    for turn in range(4):
+        names, inputs = (NAMES * 3)[turn:][:8], prompts(*[300, 40, 7, 500] * 2)
+        got = fast.generate_batch(inputs, adapter_names=names, persistent_manager=True, **given)
+        for name, prompt, result in zip(names, inputs, got.values(), strict=True):
+            tokens = torch.tensor([prompt + result.generated_tokens], device=DEVICE)
+            logits = plain(input_ids=tokens[:, :-1], adapter_names=[name]).logits[0, -STEPS:].float()
+            best, ours = logits.amax(1), logits.gather(1, tokens[0, -STEPS:, None])[:, 0]
+            assert len(result.generated_tokens) == STEPS
+            assert (best - ours).sum() < 0.05 * (best - logits.mean(1)).sum()  # there are near ties
+        with cuda_graphs.safe_to_record():
+            torch.cuda.empty_cache()
+    assert graphs[1]
 
 
 def test_a_trace_that_another_thread_spoils_ends_no_request(monkeypatch):

@@ -5,7 +5,7 @@ import functools
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -39,6 +39,7 @@ class Call:
     scale: router.Scale | None = None
     owners: Tensor | None = None  # of each token, where sequences are packed
     is_settled: bool = False  # no code of the user's runs between its steps, so they share one routing
+    trusted: Set[str] = frozenset()  # see `Manner`
     steps: Steps = field(default_factory=Steps)
     eager: bool = False
     is_inside: bool = False  # the core, its backbone or an encoder is running
@@ -138,6 +139,7 @@ class Dispatcher:
             in_plain_torch=runner is not None and runner.leaves_lora_alone,
             all_by_peft=bool(cause),
             restacks=self.restacks,
+            trusted=call.trusted,
         )
         routing = router.route(inventory, mix, manner, call.inputs, call.scale)
         slow = inventory.unrouted | (inventory.offloaded(call.inputs) if self.restacks else {})

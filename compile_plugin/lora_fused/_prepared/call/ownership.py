@@ -70,7 +70,7 @@ def _encoders(core: Any, states: Sequence[LayerState]) -> list[nn.Module]:
 
 
 def takes_packed_rows(state: LayerState, is_by_peft: bool) -> bool:
-    is_by_token = peft.works_by_token(state.layer) or not (is_by_peft or isinstance(state.kind, Convolution))
+    is_by_token = not (is_by_peft or isinstance(state.kind, Convolution)) or peft.works_by_token(state.layer)
     return is_by_token and not _IN_AN_EXPERT.search(state.path)
 
 

@@ -1,6 +1,6 @@
 """From a call's mix to its routing: all the host's work that comes before the compiled code."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import NamedTuple
 
 from torch import Tensor
@@ -26,6 +26,7 @@ class Manner(NamedTuple):
     in_plain_torch: bool = False
     all_by_peft: bool = False
     restacks: bool = False  # stacks and weights change all the time, as in diffusion
+    trusted: Set[str] = frozenset()  # adapters of the mix that are not looked at for changes
 
 
 class Scale(NamedTuple):
@@ -39,7 +40,7 @@ def route(
     inventory: Inventory, mix: Mix | None, manner: Manner, inputs: object, scale: Scale | None
 ) -> Routing:
     """A mix of None stands for the active adapters."""
-    names = () if manner.all_by_peft else None if mix is None else names_in(mix)
+    names = () if manner.all_by_peft else None if mix is None else names_in(mix) - manner.trusted
     inventory.keep_up(names)
     inventory.was_called = True
     is_free = manner.restacks and all(state.kind.is_plain_sum for state in inventory.states)

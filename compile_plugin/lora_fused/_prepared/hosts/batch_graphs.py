@@ -20,7 +20,7 @@ def _described(value: object) -> Hashable:
         place = value.device, eager.storage_address()(value), value.storage_offset()
         return *place, value.shape, value.stride(), value.dtype
     if dataclasses.is_dataclass(value):
-        return type(value), *(_described(getattr(value, field.name)) for field in dataclasses.fields(value))
+        return _described({field.name: getattr(value, field.name) for field in dataclasses.fields(value)})
     if isinstance(value, dict | tuple):
         return tuple(map(_described, value.items() if isinstance(value, dict) else value))
     return value

@@ -1,6 +1,7 @@
 """Running one step of continuous batching. Its routing is made first, outside any graph or recording."""
 
 import functools
+from collections.abc import Set
 from typing import Any
 
 import torch
@@ -36,8 +37,8 @@ class BatchSteps:
                 step.run(may_record=is_steady)
             dispatcher.inventory.forgive_reads(dispatcher.inventory.active)
 
-    def run(self, step: Step, mix: Mix) -> None:
-        """With an item for each request."""
+    def run(self, step: Step, mix: Mix, trusted: Set[str]) -> None:
+        """With an item for each request. `trusted` adapters are taken to be as the last step found them."""
         dispatcher, tokens = self._dispatcher, step.inputs["input_ids"]
         lengths = [request.length for request in step.requests]
         lengths.append(tokens.shape[1] - sum(lengths))  # of the padding
@@ -45,6 +46,7 @@ class BatchSteps:
         given: Kwargs = {"input_ids": tokens, "logits_to_keep": step.kept_tokens()}
         given["adapter_names"] = Packed([*mix, ()], owners)
         with dispatcher.entered(None, dispatcher.core, (), given, generates=False) as call:
+            call.trusted = trusted
             with dispatcher.routed(call) as routing:
                 self._run_routed(step, routing)
             dispatcher.forgive_reads(call)

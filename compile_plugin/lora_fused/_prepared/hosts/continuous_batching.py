@@ -15,7 +15,7 @@ from ..._compat import continuous_batching as engine
 from ..._compat.batch_step import Notes, Step
 from ..call import router
 from ..call.dispatcher import Dispatcher, Kwargs
-from ..call.mix import Mix, Row, names_in, read_mix
+from ..call.mix import Mix, Row, check_names, names_in, read_mix
 from ..call.ownership import takes_packed_rows
 from ..subclassing import state_of
 from .batch_steps import BatchSteps
@@ -30,6 +30,7 @@ _NAMES = "lora_fused_names"  # `adapter_names`, on their way past PEFT's `genera
 class _Ticket:
     row: Row | None  # None stands for the active adapters
     first_token: int | None = None  # as the prefix cache knows it
+    has_run: bool = False
 
 
 class _Prompt(list[int]):
@@ -72,6 +73,7 @@ class _Server:
         self._dispatcher, self._manager = dispatcher, weakref.ref(manager)
         self._prefixes = Prefixes(dispatcher.inventory)
         self._steps = BatchSteps(dispatcher, not manager.generation_config.disable_compile)
+        self._checked: dict[str, None] = {}  # since the last pause; the longest ago comes first
         self._queued: weakref.WeakSet[_Ticket] = weakref.WeakSet()
         engine.listen(manager, self, _KEY)
 
@@ -104,15 +106,29 @@ class _Server:
                     )
         return ticket.first_token
 
+    def paused(self) -> None:
+        self._checked.clear()
+
     def step(self, step: Step) -> None:
-        rows = [each.notes[_KEY].row if _KEY in each.notes else None for each in step.requests]
-        if set(rows) <= {None}:
+        tickets: list[_Ticket] = [each.notes.get(_KEY) or _Ticket(None) for each in step.requests]
+        if not (rows := [ticket.row for ticket in tickets if ticket.row is not None]):
             self._dispatcher.notices.of_the_call("continuous batching runs PEFT's own code")
             self._steps.run_by_peft(step)
             return
-        with self._dispatcher.lock, self._prefixes.reading(names_in([row for row in rows if row])):
-            active = self._active_row() if None in rows else ()
-            self._steps.run(step, [active if row is None else row for row in rows])
+        with self._dispatcher.lock, self._prefixes.reading(names := names_in(rows)):
+            active = self._active_row() if len(rows) < len(tickets) else ()
+            mix = [active if ticket.row is None else ticket.row for ticket in tickets]
+            self._steps.run(step, mix, self._trusted(tickets, names))
+
+    def _trusted(self, tickets: list[_Ticket], names: set[str]) -> set[str]:
+        """Looking at all adapters would outlast a small model's step. So they take turns, but for a new
+        request's, and after a pause."""
+        starting = names_in([ticket.row for ticket in tickets if ticket.row and not ticket.has_run])
+        for ticket in tickets:
+            ticket.has_run = True
+        trusted = [name for name in self._checked if name in names and name not in starting][1:]
+        self._checked = dict.fromkeys([*trusted, *names])
+        return set(trusted)
 
     def _active_row(self) -> Row:
         self._dispatcher.inventory.keep_up(None)
@@ -177,7 +193,10 @@ def _take_names(core: nn.Module, manager: Any) -> None:
         name = kwargs.pop("adapter_name", None)
         if name is not None or isinstance(input_ids, _Prompt):
             with dispatcher.lock:  # so that it is not deleted between the check and the ticket
-                (row,) = _checked(dispatcher, [name if name is not None else dict(input_ids.row)], 1)  # type: ignore[attr-defined]
+                if name is None and isinstance(input_ids, _Prompt):  # the rest was checked with its batch
+                    check_names([row := input_ids.row], dispatcher.inventory.adapters)
+                else:
+                    (row,) = _checked(dispatcher, [name], 1)
                 if server is None or state_of(core) is not dispatcher:
                     raise RuntimeError(
                         "adapter_name: this manager was made before the model was last prepared"

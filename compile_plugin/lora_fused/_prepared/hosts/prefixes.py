@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._compat import peft
 from ..call.inventory import Inventory
 from ..call.mix import Row
-from ..store.watch import Snapshot
+from ..store.watch import Snapshot, keeping_flags
 
 _MOST_REMEMBERED = 2**16
 
@@ -38,9 +38,10 @@ class Prefixes:
         self._versions = {
             name: version
             for name, version in self._versions.items()
-            if name in self._inventory.adapters and (name not in names or version.weights.holds())
+            if name in self._inventory.adapters and (name not in names or version.weights.is_unwritten())
         }
-        yield
+        with keeping_flags():
+            yield
         for name in self._versions.keys() & names:
             self._versions[name].weights.forgive_reads()
 
@@ -50,6 +51,9 @@ class Prefixes:
 
     def for_row(self, token: int, row: Row, ignores_disabling: bool) -> int:
         inventory, names = self._inventory, [name for name, _ in row]
+        for name in self._versions.keys() & names:
+            if not self._versions[name].weights.holds():
+                del self._versions[name]
         with self.reading(names):
             inventory.keep_up(names)
             is_off = inventory.disabled and not ignores_disabling

@@ -4,10 +4,12 @@ A call looks at thousands of objects, and pays mostly for the memory that it tou
 function in C that is mapped over a list, and one with a gate is asked only after that gate's count has moved.
 """
 
+import contextlib
+import contextvars
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
@@ -22,6 +24,7 @@ Gate = Callable[[], int] | None
 # Whoever finds a storage written flags it anew, and notes that here for its other watchers.
 _writes: weakref.WeakKeyDictionary[object, dict[str, int]] = weakref.WeakKeyDictionary()
 _serial, _last_write = itertools.count(1), 0
+_keeps_flags = contextvars.ContextVar("keeps_flags", default=False)
 
 
 def _note_write(writes: dict[str, int]) -> None:
@@ -47,6 +50,22 @@ def _never_the_same(_: object) -> int:
     return next(_serial)
 
 
+@contextlib.contextmanager
+def keeping_flags() -> Iterator[None]:
+    """`data_ptr` is the quickest probe, but it passes for a write, and flagging again is slow."""
+    token = _keeps_flags.set(True)
+    try:
+        yield
+    finally:
+        _keeps_flags.reset(token)
+
+
+def _probed(probe: Probe, items: list[Any]) -> tuple[Hashable, ...]:
+    if probe is Tensor.data_ptr and _keeps_flags.get() and not any(map(Tensor.storage_offset, items)):
+        probe = eager.storage_address()
+    return tuple(map(probe, items))
+
+
 class Snapshot:
     """Objects, and what probing each one gave."""
 
@@ -68,7 +87,7 @@ class Snapshot:
         counts: dict[Gate, int] = {gate: gate() for gate in (_hooks_made, _writes_noted)}
         for (probe, gate), items in self._items.items():
             is_needed = gate is None or counts[gate] != self._counts.get(gate)
-            if is_needed and hash(tuple(map(probe, items))) != self._digests[probe, gate]:
+            if is_needed and hash(_probed(probe, items)) != self._digests[probe, gate]:
                 return False
         self._counts = counts
         return True
@@ -134,6 +153,11 @@ class Snapshot:
                 else:
                     self._note(tensor, eager.is_unwritten(), eager.storage_address())
                     self.dicts(writes, gate=_writes_noted)
+
+    def is_unwritten(self) -> bool:
+        """That part of `holds` which `forgive_reads` would hide."""
+        is_unwritten = eager.is_unwritten()
+        return all(map(is_unwritten, self._items.get((is_unwritten, None), ())))
 
     def forgive_reads(self) -> None:
         """Handing an address to a kernel counts as a write, so this follows each call."""
