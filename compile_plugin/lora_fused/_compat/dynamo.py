@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -27,6 +28,13 @@ def cache_tag(tag: str) -> Iterator[None]:
     config: Any = torch.compiler.config
     with config.patch(cache_key_tag=f"{config.cache_key_tag}+{tag}"):
         yield
+
+
+def let_short_threads_compile() -> None:
+    """Without a GPU, torch 2.11 crashes once the thread that first made fake tensors has ended."""
+    if threading.current_thread() is threading.main_thread() and not torch.cuda.is_available():
+        with private("torch._subclasses.fake_tensor:FakeTensorMode")():
+            pass
 
 
 def mark_static(tensor: torch.Tensor) -> torch.Tensor:

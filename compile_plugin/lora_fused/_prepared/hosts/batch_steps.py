@@ -24,6 +24,7 @@ class BatchSteps:
     def __init__(self, dispatcher: Dispatcher, may_compile: bool) -> None:
         self._dispatcher, self._may_compile = dispatcher, may_compile
         self._graphs = Graphs(dispatcher.inventory)
+        dynamo.let_short_threads_compile()
 
     def run_by_peft(self, step: Step) -> None:
         dispatcher = self._dispatcher

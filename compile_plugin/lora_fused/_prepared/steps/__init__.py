@@ -1,1 +1,1 @@
-"""What only `generate` may do to its graphs: lower a layer once, record a step, and repeat it unchecked."""
+"""What only generating may do to its graphs: lower a layer once, record a step, and repeat it unchecked."""
