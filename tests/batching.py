@@ -63,7 +63,10 @@ def results(manager, count):
 
 
 class _GraphOnACpu(TorchDispatchMode):
-    """As a CUDA graph, it runs none of the Python that it recorded: only the ops, on the same memory."""
+    """As a CUDA graph, it runs none of the Python that it recorded: only the ops, on the same memory.
+
+    It does not see Inductor's kernels.
+    """
 
     def __init__(self):
         super().__init__()

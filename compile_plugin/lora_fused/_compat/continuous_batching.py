@@ -100,6 +100,8 @@ def _listen_to_processor(processor: Any, listener: Listener) -> None:
         return plain(request_id, [listener.first_token(notes, t, True) for t in tokens[:1]] + tokens[1:])
 
     def mark(plain: Callable[..., None], state: Any, blocks: object) -> None:
+        if state.request_id not in scheduler.active_requests:
+            return  # cancelled during an asynchronous step; its blocks are gone, and marking them raises
         if blocks:
             state, (first, *others) = copy.copy(state), state.initial_tokens
             state.initial_tokens = [listener.first_token(state.logit_processor_kwargs, first, False), *others]

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import lora_fused
-from batching import NAMES, STEPS, continuation, lively, prompts, results, serving, settings
+from batching import NAMES, STEPS, continuation, lively, prompts, recorded_batches, results, serving, settings
 from peft_models import mixture, twins
 from support import DEVICE, needs_named_requests
 
@@ -129,8 +129,8 @@ def test_bad_names_and_changes_leave_the_others_running(tmp_path):
         fast.delete_adapter("a1")
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(500, marks=pytest.mark.slow)])
-def test_random_arrivals_cancellations_and_swaps(count):
+@pytest.mark.parametrize(("count", "graphs"), [(40, False), pytest.param(500, True, marks=pytest.mark.slow)])
+def test_random_arrivals_cancellations_and_swaps(count, graphs):
     draw = random.Random(int(os.environ.get("SEED", 0)))
     models = fast, plain = twins(lively())
     stems, wanted, got = prompts(3, 9, 14), {}, {}
@@ -139,7 +139,8 @@ def test_random_arrivals_cancellations_and_swaps(count):
         while not got.keys() >= ids:
             got.update(results(manager, 1))
 
-    with serving(fast, num_blocks=24, allow_block_sharing=True) as manager:
+    paging = {"use_cuda_graph": graphs, "use_async_batching": graphs}
+    with recorded_batches(), serving(fast, num_blocks=24, allow_block_sharing=True, **paging) as manager:
         for _ in range(count):
             name, prompt = draw.choice([*NAMES, None]), draw.choice(stems) + prompts(draw.randint(1, 6))[0]
             if draw.random() < 0.1:
