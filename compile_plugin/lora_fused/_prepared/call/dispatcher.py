@@ -37,7 +37,7 @@ class Call:
     inputs: Inputs
     generates: bool = False
     scale: router.Scale | None = None
-    owners: Tensor | None = None  # of each token, where sequences are packed
+    find_owners: Callable[[], Tensor] | None = None  # of each token, where sequences are packed
     is_settled: bool = False  # no code of the user's runs between its steps, so they share one routing
     trusted: Set[str] = frozenset()  # see `Manner`
     steps: Steps = field(default_factory=Steps)
@@ -49,6 +49,10 @@ class Call:
     refusals: dict[LayerState, Refused] | None = None
     towers: Collection[str] = ()  # for whose inputs the prompts show an owner
     layer_kwargs: dict[str, object] = field(default_factory=dict)
+
+    @property
+    def owners(self) -> Tensor | None:
+        return None if self.find_owners is None else self.find_owners()
 
 
 class Server(Protocol):
@@ -93,10 +97,10 @@ class Dispatcher:
                 return
             has_encoder = getattr(getattr(self.core, "config", None), "is_encoder_decoder", False)
             may_pack = not generates and not has_encoder
-            mix, owners = (None, None) if names is None else read_call(names, args, kwargs, may_pack)
+            mix, find = (None, None) if names is None else read_call(names, args, kwargs, may_pack)
             reports = [(report, len(report.graphs)) for report in listening_reports()]
             inputs = new_turn(args, kwargs) if generates and mix else (args, dict(kwargs))
-            self.calls.append(Call(mix, tracer, inputs, generates, owners=owners))
+            self.calls.append(Call(mix, tracer, inputs, generates, find_owners=find))
             try:
                 with _recompiles.expected(), self._enabled_for(mix):
                     yield self.calls[-1]
@@ -177,7 +181,7 @@ class Dispatcher:
     ) -> object:
         """That of the core, or of its backbone."""
         gradients_last = not tracer and self.runner is not None and self.runner.gradients_last
-        repeats, is_by_row = _repeats(call, batch_size(args, kwargs)), call.owners is None
+        repeats, is_by_row = _repeats(call, batch_size(args, kwargs)), call.find_owners is None
         with self.routed(call, repeats, gradients_last, (args, kwargs)) as routing:
             if call.mix and is_by_row and not call.generates:
                 self.ownership.try_other_rows(routing, module, args, kwargs)
@@ -278,7 +282,7 @@ def _without_fused_encoders(is_wanted: bool) -> Iterator[None]:
 
 def _repeats(call: Call, rows: int | None) -> int:
     """`generate` repeats each row for its beams and returned sequences."""
-    if call.mix is None or rows is None or call.owners is not None:
+    if call.mix is None or rows is None or call.find_owners is not None:
         return 1
     if rows % len(call.mix) or rows < call.most_rows:
         raise ValueError(
