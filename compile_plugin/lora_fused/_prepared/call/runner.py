@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from lora_fused_patterns.driver import without_collections
+
 from ..._backend import Backend, backend
 from ..._compat import cuda_graphs, dynamo
 from ..._options import CUDA_GRAPHS, parse_options
@@ -144,14 +146,16 @@ class Runner:
         """With `keep` it runs under CUDA graphs, and `keep` copies the outputs out of their reach."""
         has_hooks |= self._settings["backend"] is not backend
         key = purpose, keep is not None, has_hooks
-        if key not in self._compiled:
+        if is_first := key not in self._compiled:
             self._compiled[key] = self._compile(*key)
         run = functools.partial(self._compiled[key], core, *args, **kwargs)
         if steps is not None:
             in_force = routing.this_thread.routing
             given = args, kwargs, in_force, in_force.slots, in_force.weights
             run = functools.partial(steps.run, run, given, None if keep is None else self._recordings)
-        with with_our_settings(self.strict, has_hooks):
+        # A trace's objects stay alive until it ends, and collections would take a tenth of its time.
+        pause = without_collections if is_first and not torch.is_grad_enabled() else contextlib.nullcontext
+        with with_our_settings(self.strict, has_hooks), pause():
             if keep is None:
                 return run()
             with _cuda_graph_lock:
