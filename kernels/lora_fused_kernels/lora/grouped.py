@@ -29,21 +29,37 @@ def _grouped_linear(x: Tensor, bank: Tensor, ends: Tensor) -> Tensor:
     return out
 
 
-class _Permutation(torch.autograd.Function):
+class _Spread(torch.autograd.Function):
+    """Each of these two is the other's gradient. That of a plain index would be zeros, and then atomics."""
+
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-        ctx.save_for_backward(inverse, order)
-        return rows[order]
+    def forward(ctx: Any, tokens: Tensor, owners: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(owners, places)
+        return tokens[owners]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return permute_rows(grad, *ctx.saved_tensors), None, None
+        return collect_rows(grad, *ctx.saved_tensors), None, None
 
 
-# `rows[order]`. Its gradient is a gather too, where that of an index would be zeros and then atomics.
-permute_rows = define_composite(
-    "permute_rows(Tensor rows, Tensor order, Tensor inverse) -> Tensor", _Permutation.apply
-)
+class _Collect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, owners: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(owners, places)
+        wide = torch.promote_types(rows.dtype, torch.float32)
+        # Spelled out, since Inductor's kernel for a sum over so short an axis is several times as slow.
+        first, *others = (rows[each].to(wide) for each in places.unbind(1))
+        return sum(others, first).to(rows.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return spread_rows(grad, *ctx.saved_tensors), None, None
+
+
+# A token has a row for each choice. `owners` has each row's token, and `places` each token's rows.
+_ROWS = "Tensor owners, Tensor places"
+spread_rows = define_composite(f"spread_rows(Tensor tokens, {_ROWS}) -> Tensor", _Spread.apply)
+collect_rows = define_composite(f"collect_rows(Tensor rows, {_ROWS}) -> Tensor", _Collect.apply)
 
 # A prepared layer calls it. On a GPU the pass then joins it with its adapters.
 grouped_linear = define_composite(

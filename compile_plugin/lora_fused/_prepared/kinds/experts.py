@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora_fused_kernels.lora.grouped import grouped_linear, permute_rows
+from lora_fused_kernels.lora.grouped import collect_rows, grouped_linear, spread_rows
 from lora_fused_kernels.lora.table import Format, aligned_like
 from lora_fused_kernels.routing import ERROR, route
 
@@ -49,14 +49,12 @@ class ExpertsOperands:
             return layer.base_layer(x, *args, **kwargs, **{_OUTER: by_name})
         first, second = (*args, *kwargs.values())  # each model has its own names for them
         chosen, shares = (second, first) if first.is_floating_point() else (first, second)
-        outs = self._each_choice(layer, rows, by_name, x, chosen)
-        return (outs * shares[..., None]).sum(1).to(x.dtype)
+        return self._mixture(layer, rows, by_name, x, chosen, shares).to(x.dtype)
 
-    def _each_choice(
+    def _mixture(
         self, layer: peft.ParameterWrapper, rows: Rows, by_name: Mapping[str, ByAddress | Stacked], x: Tensor,
-        chosen: Tensor,
+        chosen: Tensor, shares: Tensor,
     ) -> Tensor:  # fmt: skip
-        """[tokens, choices, features]."""
         experts, count, choices = layer.base_layer, layer.num_experts, chosen.shape[1]
         ids, order = chosen.flatten().sort(stable=True)
         ids = route(ids, None, count, ERROR, "expert index")
@@ -83,10 +81,11 @@ class ExpertsOperands:
             )
 
         up, down = transformers.projections_of(experts)
-        inverse = torch.empty_like(order).scatter(0, order, torch.arange(order.shape[0], device=order.device))
-        out = project(up, permute_rows(x.repeat_interleave(choices, 0), order, inverse))
+        places = torch.empty_like(order).scatter(0, order, torch.arange(order.shape[0], device=order.device))
+        sorting = order // choices, places.view(chosen.shape)
+        out = project(up, spread_rows(x, *sorting))
         out = transformers.normed(experts, project(down, transformers.activated(experts, out)), ids.long())
-        return permute_rows(out, inverse, order).view(*chosen.shape, -1)
+        return collect_rows(out * shares.flatten()[order, None], *sorting)
 
 
 class Experts(Parameter):
