@@ -183,6 +183,9 @@ def lora_fused_delta(
                 )  # fmt: skip
             else:
                 if OVERLAP:
+                    if WIDE is not None:
+                        first, last = start * BLOCK_N, tl.minimum(stop * BLOCK_N, width)
+                        sources.prefetch_rows(address, own_form, rank, first, last, WIDE, NARROW)
                     gdc_wait()
                 rows = parts_ptr + (token * SIBLINGS + sibling) * SPLITS * ROOM
                 low = _sum_of_parts(rows, mine, r, ROOM, SPLITS)

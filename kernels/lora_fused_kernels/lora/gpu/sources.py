@@ -14,6 +14,10 @@ A, B, RANK, FORM, _SCALE, _FIELDS = map(
     tl.constexpr, (table.A, table.B, table.RANK, table.FORM, table.SCALE, table.FIELDS)
 )
 IS_RAGGED, IS_NARROW, ALIGNMENT = map(tl.constexpr, (table.RAGGED, table.NARROW, table.ALIGNMENT))
+_PREFETCH = tl.constexpr(
+    "{ .reg .pred asks; mov.u32 $0, %tid.x; setp.eq.u32 asks, $0, 0; setp.gt.and.s32 asks, $2, 0, asks; "
+    "@asks cp.async.bulk.prefetch.L2.global [$1], $2; }"
+)
 
 
 @triton.jit
@@ -105,3 +109,16 @@ def gated(
     has_gate = used & (pick(HAS_GATE, entry) != 0)
     gate = tl.where(has_gate, strided_tile(gate_ptrs, strides, entry, slot, row, r, has_gate), 1.0)
     return tl.where(gate == 0, 0.0, low * gate)
+
+
+@triton.jit
+def prefetch_rows(
+    address: tl.tensor, form: tl.tensor, rank: tl.tensor, first: tl.tensor, stop: tl.tensor,
+    WIDE: tl.constexpr, NARROW: tl.constexpr,
+) -> None:  # fmt: skip
+    """Has those rows of a table's B brought to the L2 cache, from Hopper on. `first` is a multiple of 16."""
+    row = rank * tl.where(form & IS_NARROW, NARROW.primitive_bitwidth // 8, WIDE.primitive_bitwidth // 8)
+    size = (stop - first) * row // ALIGNMENT * ALIGNMENT
+    tl.inline_asm_elementwise(
+        _PREFETCH, "=&r,l,r", [address + first * row, size.to(tl.int32)], tl.int32, False, 1
+    )
