@@ -82,6 +82,7 @@ class Shrink:
         tiles, programs = plan or tuning.plan_shrink(columns, joined, *sizes, drops)
         # Only the device knows a table's ranks, so its programs are not shared out by those.
         workers = 1 if matrices.wide is not None else ceil_div(columns.own * joined, tiles.width)
+        workers *= tuning.SORTED_WORKERS if columns.is_sorted else 1
         token_tiles, widths = ceil_div(columns.tokens, tiles.tokens), matrices.widths[::joined]
         most = 1 if columns.is_sorted else tuning.MOST_PARTS // (columns.tokens * columns.window * joined)
         wanted = max(1, min(programs // (token_tiles * workers), most))
@@ -212,6 +213,7 @@ class Gradient:
         across, blocks = matrices.tiles(tiles.width), ceil_div(room, tiles.depth)
         # A few slots may own nearly all tokens, but many slots fill the chip by themselves.
         chunks = max(1, programs // (across * blocks * ceil_div(columns.most_used, 8)))
+        chunks = max(chunks, tokens // tuning.SORTED_CHUNK if columns.is_sorted else 1)
         chunk = ceil_div(tokens, chunks * tiles.tokens) * tiles.tokens
         pieces = ceil_div(tokens, chunk) + columns.slot_count - 1
         self._parts = (pieces, matrices.total, room) if chunk < tokens else None

@@ -16,6 +16,8 @@ from . import by_library
 from .wide_adapter import Columns
 
 GEMM_WIDTH = 256
+# Tokens that are sorted by slot are seldom spread evenly: a tile may hold many slots, and a slot many tiles.
+SORTED_WORKERS, SORTED_CHUNK = 4, 1024
 _DEEP = 2048  # past this, a sum takes longer than the launches around it
 MOST_PARTS = 2**23  # numbers in the parts of a shrink
 MOST_JOINT_RANK = 32  # past it, the parts of a backward shrink are as large as the gradient that they spare
@@ -68,13 +70,11 @@ def packed_step(p: Projection) -> int:
 
 
 def _tiles_for_four_bits(p: Projection, card: Hardware) -> Tiles:
-    """Each tile reads all of x, which soon outweighs its weights. So they are as wide as fills the chip."""
+    """Looking codes up is the cost, so tiles are small enough for each processor to hold several."""
     (tokens, depth), step = p.x.shape, packed_step(p)
-    tiles = Tiles(min(max(power_of_two(tokens), 8), 32), 64, step, 1, 4)
-    while tiles.width > 16 and gemm_programs(p, tiles) < 0.7 * card.processors:
-        tiles = tiles._replace(width=tiles.width // 2)
-    warps = 4 if gemm_programs(p, tiles) > 2 * card.processors else 8
-    tiles = tiles._replace(depth=step * min(warps, power_of_two(depth // step)))
+    tiles = Tiles(min(max(power_of_two(tokens), 8), 32), 32, step * min(4, power_of_two(depth // step)), 1, 3)
+    if gemm_programs(p, tiles) < (4 if tiles.tokens == 8 else 1) * card.processors:
+        tiles = tiles._replace(width=16)
     tiles = fit(tiles, tiles.tokens * p.x.itemsize + tiles.width, card.shared_memory)
     return tiles._replace(depth=max(tiles.depth, step), warps=max(tiles.depth // step, 1))
 
@@ -121,23 +121,72 @@ def most_groups(p: Projection) -> int:
     return 1 if p.slots is None else min(p.slots.shape[0], p.slot_count**p.stack)
 
 
-def plan_projection(p: Projection, card: Hardware) -> Plan:
-    tokens, depth = p.x.shape
-    block_t, gemm = min(block_for(tokens), TILE_TOKENS), _gemm_tiles(p, card)
-    if tokens > 2048:
-        tiles, programs, splits = Tiles(block_t, 128, 128, 4, 4), 1, 0
-    elif gemm is None:
-        tiles, programs = Tiles(block_t, 128, 256, 4, 3), card.processors * (1 + (tokens > 256))
-        splits = 16 if tokens <= 256 and depth > 8192 and max(p.ranks) <= 16 else 8
-    else:
-        # These run beside the GEMM, and slow it where they crowd its processors.
-        groups = most_groups(p) * ceil_div(tokens, block_t)
-        programs = min(max(8 * groups * p.siblings, card.processors // 4), card.processors)
-        if tokens > 128 and depth > _DEEP and p.run_ends is None:
-            programs = min(programs, max(card.processors - gemm_programs(p, gemm), card.processors // 4))
-        deep = groups == 1 or block_t == 16
-        tiles, splits = (Tiles(block_t, 256, 256, 4, 3), 8) if deep else (Tiles(block_t, 256, 128, 4, 4), 4)
+def _takes_three_products(p: Projection, card: Hardware) -> bool:
+    """For each one, where adapters are read in place. Packing rounds them once instead."""
+    return p.adapter_dtype == torch.float32 and dot_precision(card, p.out_dtype) == "tf32x3"
 
+
+class _Share(NamedTuple):
+    """How the adapters' work is cut up."""
+
+    tiles: Tiles
+    programs: int
+    splits: int
+
+
+def _share_of_many_groups(tokens: int, gemm: Tiles | None, card: Hardware) -> _Share:
+    """They fill the chip by themselves, as experts do, so each makes its own shrink."""
+    tiles = Tiles(16, 128, 128, 4, 3) if gemm else Tiles(16, 128, 128, 2, 4)
+    tiles = tiles if tokens <= 512 else Tiles(TILE_TOKENS, 128, 128, 4, 4)
+    return _Share(tiles, (2 if gemm else 4) * card.processors, 0)
+
+
+def _share_before_the_library(p: Projection, block_t: int, card: Hardware) -> _Share:
+    tokens, depth = p.x.shape
+    is_large = tokens > (128 if max(depth, sum(p.widths)) > 8192 else 256)
+    splits = 16 if tokens <= 256 and depth > 8192 and max(p.ranks) <= 16 else 8
+    return _Share(Tiles(block_t, 128, 256, 4, 3), card.processors * (1 + is_large), splits)
+
+
+def _share_beside_the_gemm(p: Projection, block_t: int, gemm: Tiles, card: Hardware) -> _Share:
+    """They slow the GEMM where they crowd its processors, or take the shared memory that it needs."""
+    tokens, depth = p.x.shape
+    groups = most_groups(p) * ceil_div(tokens, block_t)
+    programs = min(max(8 * groups * p.siblings, card.processors // 4), card.processors)
+    if p.codes and block_t == 16 and gemm.width == 16:
+        return _Share(Tiles(block_t, 128, 128, 4, 3), programs, 8)
+    if p.codes and block_t > 16 and gemm.width > 16:
+        return _Share(Tiles(block_t, 128, 128, 4, 2), programs, 8)
+    if tokens > 128 and depth > _DEEP and p.run_ends is None:
+        if most_groups(p) > 1:
+            return _Share(Tiles(block_t, 128, 128, 4, 3), 2 * card.processors, 8)
+        programs = min(programs, max(card.processors - gemm_programs(p, gemm), card.processors // 4))
+    if block_t == 16 and groups > 4 and depth < 4096 and p.run_ends is None:
+        return _Share(Tiles(block_t, 256, 256, 8, 2), programs, 4)
+    if groups == 1 or block_t == 16:
+        return _Share(Tiles(block_t, 256, 256, 4, 3), programs, 8)
+    return _Share(Tiles(block_t, 256, 128, 4, 4), programs, 4)
+
+
+def _share(p: Projection, gemm: Tiles | None, card: Hardware) -> _Share:
+    tokens, depth = p.x.shape
+    block_t = min(block_for(tokens), TILE_TOKENS)
+    if tokens > 2048:
+        return _Share(Tiles(block_t, 128, 128, 4, 4), 1, 0)
+    if most_groups(p) >= 128 and p.stack == 1 and depth <= _DEEP:
+        return _share_of_many_groups(tokens, gemm, card)
+    if gemm is None:
+        share = _share_before_the_library(p, block_t, card)
+    else:
+        share = _share_beside_the_gemm(p, block_t, gemm, card)
+    if tokens > 16 and _takes_three_products(p, card):  # which need the registers
+        return _Share(Tiles(16, 128, 128, 4, 3), max(share.programs, card.processors // 2), 4)
+    return share
+
+
+def plan_projection(p: Projection, card: Hardware) -> Plan:
+    depth, gemm = p.x.shape[1], _gemm_tiles(p, card)
+    tiles, programs, splits = _share(p, gemm, card)
     block_r = block_for(max(p.ranks))
     is_one_block = p.stack == 1 and block_r <= 64
     if not is_one_block:
@@ -147,7 +196,7 @@ def plan_projection(p: Projection, card: Hardware) -> Plan:
     itemsize = max(dtype.itemsize for dtype in (p.adapter_dtype, p.x.dtype, *p.stored_dtypes))
     width = min(tiles.width, block_for(max(p.widths)), 4096 // block_r if is_one_block else 128)
     tiles = tiles._replace(width=width, depth=min(tiles.depth, block_for(depth)))
-    tiles = fit(tiles, (block_t + block_r) * itemsize, card.shared_memory)
+    tiles = fit(tiles, (tiles.tokens + block_r) * itemsize, card.shared_memory)
     splits = min(splits, ceil_div(depth, tiles.depth))
     return Plan(tiles, block_r, programs, splits if splits > 1 else int(not is_one_block), gemm)
 
@@ -175,11 +224,6 @@ class Way(enum.Enum):
     IN_PLACE = enum.auto()
     PACKED = enum.auto()
     LIBRARY = enum.auto()
-
-
-def _takes_three_products(p: Projection, card: Hardware) -> bool:
-    """For each one, where adapters are read in place. Packing rounds them once instead."""
-    return p.adapter_dtype == torch.float32 and dot_precision(card, p.out_dtype) == "tf32x3"
 
 
 def choose_way(p: Projection, columns: Columns) -> Way:
@@ -231,7 +275,7 @@ def plan_shrink(columns: Columns, joined: int, input_size: int, matrix_size: int
     block_r = min(
         block_for(min(columns.capacity, columns.own * (4 if columns.is_mixed else 1)) * joined), 128
     )
-    if drops:
+    if drops or columns.is_sorted:
         tiles, waves = Tiles(64, block_r, 64, 4, 4), 4 if block_r <= 32 else 2
     elif block_r * matrix_size <= 128:
         tiles, waves = Tiles(64, block_r, 128, 4, 5), 1
