@@ -26,7 +26,7 @@ class Denoising(NamedTuple):
     rank: int
     stacked: int = 1
     prepared: bool = False
-    reweighed: bool = False  # before each step
+    reweighed_by: str = ""  # for each step
     max_adapters: int | None = None
     max_rank: int | None = None
     device: str = "cuda"
@@ -34,7 +34,8 @@ class Denoising(NamedTuple):
     def __str__(self) -> str:
         room = f", room for {self.max_adapters} of rank {self.max_rank}" * bool(self.max_rank)
         how = "prepared" if self.prepared else "stock"
-        return f"Flux, {how}, {self.stacked} of rank {self.rank}{', new strengths' * self.reweighed}{room}"
+        strengths = f", new strengths by {self.reweighed_by}" * bool(self.reweighed_by)
+        return f"Flux, {how}, {self.stacked} of rank {self.rank}{strengths}{room}"
 
 
 def random_inputs(config: Any, device: str) -> dict[str, Tensor]:
@@ -75,25 +76,28 @@ def _prepare(denoising: Denoising, name: str) -> list[Variant]:
         if "lora_B" in key:
             parameter.mul_(GAIN)
 
-    def reweigh() -> None:
-        if adapters:
-            model.set_adapters(adapters, [random.uniform(0.7, 0.9) for _ in adapters])
+    def reweigh(how: str) -> dict[str, Any]:
+        strengths = {adapter: random.uniform(0.7, 0.9) for adapter in adapters}
+        if how == "set_adapters" and adapters:
+            model.set_adapters(adapters, list(strengths.values()))
+        return {"adapter_names": [strengths]} if how == "adapter_names" else {}
 
-    reweigh()
+    reweigh("set_adapters")
     want = model(**inputs).sample
     if denoising.prepared and name == OURS:
         fast = lora_fused.compile(model, max_adapters=denoising.max_adapters, max_rank=denoising.max_rank)
     else:
         fast = torch.compile(model, backend=OURS if name == OURS else "inductor")
-    facts = {"error": relative_error(fast(**inputs).sample, want)}
+    as_set = (
+        {"adapter_names": [dict.fromkeys(adapters, 1.0)]} if denoising.reweighed_by == "adapter_names" else {}
+    )
+    facts = {"error": relative_error(fast(**inputs, **as_set).sample, want)}
     # Against what the adapters change, or leaving them out could pass.
     if adapters and not facts["error"] < relative_error(bare, want) / 4:
         raise AssertionError(f"{denoising}: {name} is wrong: {facts}")
 
     def step() -> None:
-        if denoising.reweighed:
-            reweigh()
-        fast(**inputs)
+        fast(**inputs, **reweigh(denoising.reweighed_by))
 
     return [Variant(str(denoising), name, lambda: {"ms": wall_ms(step, 5, device)}, facts)]
 
@@ -106,7 +110,7 @@ def _prepare_base(*workloads: Denoising) -> list[Variant]:
 STOCK = [Denoising(32), Denoising(128), Denoising(32, 3)]
 PREPARED = [
     Denoising(32, 3, prepared=True),
-    Denoising(32, 3, prepared=True, reweighed=True),
+    *(Denoising(32, 3, prepared=True, reweighed_by=how) for how in ("set_adapters", "adapter_names")),
     Denoising(16, prepared=True, max_adapters=8, max_rank=128),
 ]
 

@@ -1,11 +1,8 @@
 """transformers' continuous batching, with an adapter for each request, and equal settings for both sides."""
 
 import functools
-import gc
 import logging
 import random
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,7 +30,7 @@ CPU = Workload(16, 64, 8, "cpu"), 16, ["defaults"]
 SHORTEST_PROMPT = 16
 # Or else the first process would take all of the card for its cache. No prompt fills a page to share.
 PAGING = {"num_blocks": 128, "page_size": 256, "max_batch_tokens": 1024}
-SETTLING = 2  # more calls, in which each size is recorded for each of two sets of buffers
+SETTLING = 3  # more calls, in which each size is recorded for each of two sets of buffers
 
 
 def _shortfall(stock: Any, prompt: list[int], new: list[int], name: str) -> float:
@@ -45,16 +42,6 @@ def _shortfall(stock: Any, prompt: list[int], new: list[int], name: str) -> floa
     logits = stock(input_ids=tokens[:, :-1], adapter_names=[name], logits_to_keep=len(new)).logits[0].float()
     best, ours = logits.amax(1), logits.gather(1, tokens[0, -len(new) :, None])[:, 0]
     return float((best - ours).sum() / (best - logits.mean(1)).sum())
-
-
-def _timed(generate: Callable[[], object], device: str) -> tuple[float, float]:
-    """A call, and its garbage collections. transformers ends it with one, which walks all of the process."""
-    marks: list[float] = []
-    gc.callbacks.append(lambda *_: marks.append(time.perf_counter() * 1e3))  # at each start and each stop
-    try:
-        return wall_ms(generate, 1, device, warm=False), sum(marks[1::2]) - sum(marks[::2])
-    finally:
-        gc.callbacks.pop()
 
 
 def _prepare(workload: Workload, new_tokens: int, setting: str, name: str) -> list[Variant]:
@@ -85,17 +72,7 @@ def _prepare(workload: Workload, new_tokens: int, setting: str, name: str) -> li
         facts["error"] = max(map(functools.partial(_shortfall, stock), prompts, tokens, mix))
         if not facts["error"] < workload.tolerance():
             raise AssertionError(f"{title} is wrong: {facts}")
-    last = [0.0, 0.0]
-
-    def sample() -> dict[str, float]:
-        last[:] = _timed(generate, workload.device)
-        return {"ms": last[0]}
-
-    sample()
-    return [
-        Variant(title, name, sample, facts),
-        Variant(f"{title}, less garbage collection", name, lambda: {"ms": last[0] - last[1]}),
-    ]
+    return [Variant(title, name, lambda: {"ms": wall_ms(generate, 1, workload.device, warm=False)}, facts)]
 
 
 def jobs(workload: Workload, new_tokens: int, settings: list[str]) -> list[Job]:
