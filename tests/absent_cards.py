@@ -11,6 +11,8 @@ from unittest import mock
 import pytest
 import torch
 
+from machine_code import overwrites_an_operand, sass_of
+
 # Backend, architecture, warp size, shared memory for one block in KiB.
 TARGETS = {
     "sm_80": ("cuda", 80, 32, 163),
@@ -29,6 +31,7 @@ class Build(NamedTuple):
     shared_memory: int
     tensor_memory: int
     has_binary: bool
+    races: bool
 
     def fits(self, target):
         return self.shared_memory <= TARGETS[target][3] * 1024 and self.tensor_memory <= TENSOR_MEMORY
@@ -59,7 +62,8 @@ def pretend(target):
         def build(*args, **options):
             built = kernel.warmup(*args, grid=grid, **options)
             sizes = built.metadata.shared, getattr(built.metadata, "tmem_size", None) or 0
-            builds.append(Build(built.name, *sizes, bool(built.kernel)))
+            races = "wgmma" in built.asm.get("ptx", "") and overwrites_an_operand(sass_of(built))
+            builds.append(Build(built.name, *sizes, bool(built.kernel), races))
             if not builds[-1].fits(target):
                 raise triton.runtime.OutOfResources(sizes, (card.shared_memory, TENSOR_MEMORY), built.name)
 

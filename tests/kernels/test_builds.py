@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from absent_cards import builds_of, pretend
+from machine_code import overwrites_an_operand
 
 KERNELS = (
     "route", "group_rows", "gather_matmul", "bank_gradient", "shrink", "delta", "base_gemm",
@@ -38,13 +39,15 @@ def launch_embeddings_and_merges():
     launches.merge_backward(ragged, v[0], s[0])
 
 
-def launch_training():
+def launch_training(is_hopper):
     from lora_fused_kernels.lora import training
     from lora_problems import projection
 
-    sizes = {"tokens": 512, "row_length": 256, "depth": 1024, "widths": (1024, 256), "ranks": (16, 16)}
-    for rate in (0.1, 0.0):
-        p = projection(extras=True, dtype=torch.bfloat16, device="cpu", **sizes)
+    usual = {"row_length": 256, "ranks": (16, 16), "dtype": torch.bfloat16, "extras": True}
+    # Sorted tokens and TF32 each put an operand in registers, as dropout does.
+    in_registers = {"ranks": (16,) * 80, "dtype": torch.float16, "adapter_dtype": torch.float32}
+    for rate, own in [(0.1, usual), (0.0, usual), *[(0.0, in_registers)] * is_hopper]:
+        p = projection(tokens=512, depth=1024, widths=(1024, 256), device="cpu", **own)
         for each in (p.x, *p.a, *p.b):
             each.requires_grad_()
         outs = training.project(p._replace(dropouts=[rate] * 2))
@@ -101,7 +104,7 @@ def build_everything(name):
     launches.project(p._replace(slots=p.slots.view(-1, 2), order=None, strengths=torch.ones(32, 2)))
     launch_embeddings_and_merges()
     launch_stored_bases()
-    launch_training()
+    launch_training(name == "sm_90")
     print(json.dumps(built))
 
 
@@ -117,6 +120,15 @@ def test_every_kernel_builds(name):
     kernels = {f"lora_fused_{kernel}" for kernel in (*KERNELS, *["hopper_gemm"] * has_gemm)}
     assert {build.kernel for build in builds} == kernels
     assert all(build.has_binary and build.fits(name) for build in builds), builds
+    assert not [build.kernel for build in builds if build.races]
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_the_search_for_overwritten_operands_follows_a_loop(waits):
+    lines = ["LDS.64 R6, [R0]", "HGMMA.64x8x8.F32.TF32 R24, R4, gdesc[UR16], R24, gsb0"]
+    lines += [f"WARPGROUP.DEPBAR.LE gsb0, {int(not waits):#x}", "@P4 BRA 0x0", "EXIT"]
+    sass = "\n".join(f"/*{16 * i:04x}*/ {line} ;" for i, line in enumerate(lines))
+    assert overwrites_an_operand(sass) != waits
 
 
 if __name__ == "__main__":

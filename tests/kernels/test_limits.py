@@ -57,13 +57,14 @@ def launch_all(target):
     print(json.dumps(builds))
 
 
-@pytest.mark.parametrize("target", ["sm_89", "sm_100", "gfx942", *["sm_86", "sm_120"] * IS_WHOLE])
+@pytest.mark.parametrize("target", ["sm_89", "sm_100", "gfx942", *["sm_86", "sm_90", "sm_120"] * IS_WHOLE])
 @pytest.mark.slow
 def test_every_launch_comes_to_fit(target):
     builds = builds_of(__file__, target)
     last = {build.kernel: build for build in builds}
     assert {"lora_fused_gradient", "lora_fused_delta", "lora_fused_gather_matmul"} <= last.keys()
     assert all(build.fits(target) for build in last.values())
+    assert not [build.kernel for build in builds if build.races]
 
 
 if __name__ == "__main__":

@@ -14,6 +14,16 @@ def take_turn(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
+def awaited(total: tl.tensor, IN_REGISTERS: tl.constexpr) -> tl.tensor:
+    """For a loop's sum of dots whose left operand was computed, not just loaded.
+
+    On Hopper, Triton lets the next turn overwrite that operand while a dot still reads it (its bug 9433).
+    Using the sum makes each turn wait.
+    """
+    return total + 0.0 if IN_REGISTERS else total
+
+
+@triton.jit
 def pick(values: tl.tuple, index: tl.tensor) -> tl.tensor:
     """`values[index]` for a run-time index. Equal constants fold away, and alignment is kept."""
     chosen = values[0]

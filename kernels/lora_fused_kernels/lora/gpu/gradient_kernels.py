@@ -8,7 +8,7 @@ the piece of a slot in a chunk is numbered by the sum of the two.
 import triton
 import triton.language as tl
 
-from ...gpu.tiles import pick, sibling_of, take_turn, token_at
+from ...gpu.tiles import awaited, pick, sibling_of, take_turn, token_at
 from .packing_kernels import GRANULE, columns_of, rounded
 from .sources import strided_tile
 from .tile_kernels import add_parts, in_window, kept
@@ -70,6 +70,8 @@ def lora_fused_gradient(
     start = 0 if places_ptr is None else columns_of(places_ptr, slot)[0] // GRANULE * GRANULE
     at = in_window(start + r, window)[None, :]
     dtype: tl.constexpr = lows_ptr.dtype.element_ty
+    is_cast: tl.constexpr = dtype != input_ptrs[0].dtype.element_ty or dtype == tl.float32
+    is_computed: tl.constexpr = is_cast or seed_ptr is not None
     if matrices is not None:
         exists = (n < width)[:, None] & (r < pick(ranks, sibling))[None, :]
         held = strided_tile(matrices, strides, sibling, slot, n[:, None], r[None, :], exists)
@@ -95,7 +97,7 @@ def lora_fused_gradient(
             low = tl.load(
                 lows_ptr + (tl.cast(sibling, tl.int64) * tokens + token[:, None]) * window + at, has_low, 0.0
             )
-            product = tl.dot(x.T, low, product, input_precision=PRECISION)
+            product = awaited(tl.dot(x.T, low, product, input_precision=PRECISION), is_computed)
             if matrices is not None:
                 target = low_parts_ptr + (tile.to(tl.int64) * tokens + token[:, None]) * window + at
                 tl.store(target, tl.dot(x, held, input_precision=PRECISION), has_low)

@@ -9,7 +9,7 @@ fixed order.
 import triton
 import triton.language as tl
 
-from ...gpu.tiles import pick, sibling_of, slot_at, take_turn, token_at
+from ...gpu.tiles import awaited, pick, sibling_of, slot_at, take_turn, token_at
 from .packing_kernels import GRANULE, STEP, columns_of, range_of, rounded
 from .sources import entry_of, gated
 
@@ -151,6 +151,7 @@ def lora_fused_tile_shrink(
                 term_ptr = tile_ptr + tl.cast(total, tl.int64) * capacity * term
                 values = tl.load(term_ptr, (k < stop)[:, None] & live[None, :], 0.0)
                 product = tl.dot(x.to(values.dtype), values, product, input_precision=PRECISION)
+            product = awaited(product, seed_ptr is not None or x.dtype != packed_ptr.dtype.element_ty)
         if JOINED > 1:
             sibling = sibling[None, :]
         if parts_ptr is None:
@@ -238,7 +239,7 @@ def lora_fused_tile_expand(
                 lows = tl.where(is_own, lows, tl.zeros_like(lows))
             matrix = packed_ptr + (across_rank * total + wide if IS_A else wide * capacity + across_rank)
             values = tl.load(matrix, live[:, None] & (n < width), 0.0)
-            product = tl.dot(lows, values, product, input_precision=PRECISION)
+            product = awaited(tl.dot(lows, values, product, input_precision=PRECISION), order_ptr is not None)
         if seed_ptr is None:
             out = product
         else:
