@@ -222,16 +222,19 @@ def test_the_pass_leaves_the_garbage_collector_as_it_was(switch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("tokens", "mode", "implementation"),
-    [(8, None, "triton"), (128, None, "decomposed"), (128, "reduce-overhead", "triton")],
+    ("tokens", "settings", "implementation"),
+    [
+        (128, {}, "decomposed"),
+        (8, {}, "triton"),
+        (128, {"mode": "reduce-overhead"}, "triton"),
+        (128, {"dynamic": True}, "triton"),
+    ],
 )
-def test_a_small_layer_is_left_to_inductor_where_launches_cost(
-    kernels, no_grad, tokens, mode, implementation
-):
+def test_small_layers_go_to_inductor_where_launches_cost(kernels, no_grad, tokens, settings, implementation):
     def layer(x, weight, a, b):
         return x @ weight.T + x @ a.T @ b.T
 
     inputs = [randn(*shape) for shape in ((tokens, 64), (48, 64), (8, 64), (48, 8))]
     with lora_fused.capture() as report:
-        assert_close(torch.compile(layer, backend="lora_fused", mode=mode)(*inputs), layer(*inputs))
+        assert_close(torch.compile(layer, backend="lora_fused", **settings)(*inputs), layer(*inputs))
     assert [each.implementation for each in report.rewrites] == [implementation]

@@ -27,8 +27,8 @@ from .gather_matmul import gather_matmul
 from .problem import ARGUMENTS, Projection
 
 
-def implementation(p: Projection, needs_grad: bool, pays_for_launches: bool = False) -> str:
-    """Chosen from the device and the dtypes. `pays_for_launches` holds under Inductor without CUDA graphs."""
+def implementation(p: Projection, needs_grad: bool, mean_work: int = 0) -> str:
+    """Under Inductor without CUDA graphs, `mean_work` has the multiply-adds of the graph's average base."""
     if is_dtensor(p.x):
         from . import sharding
 
@@ -42,7 +42,7 @@ def implementation(p: Projection, needs_grad: bool, pays_for_launches: bool = Fa
     if needs_grad or any(p.dropouts):
         return TRAINING if on_triton and training.suits(p.without_b_biases()) else DECOMPOSED
     if on_triton:
-        return DECOMPOSED if pays_for_launches and _on_gpu().waits_for_the_host(p) else TRITON
+        return DECOMPOSED if mean_work and _on_gpu().waits_for_the_host(p, mean_work) else TRITON
     return GROUPED if p.x.device.type == "cpu" and p.slots is not None else DECOMPOSED
 
 
@@ -81,11 +81,11 @@ _deltas_in_jax = define_in_jax(
 )
 
 
-def _project(*args: Any, pays_for_launches: bool = False) -> list[Tensor]:
+def _project(*args: Any, mean_work: int = 0) -> list[Tensor]:
     p = Projection(*args)
     operands = (p.x, *p.weights, *p.biases, *p.addends, *p.a, *p.b, *p.gates, *p.b_biases)
     needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands)
-    how = implementation(p, needs_grad, pays_for_launches)
+    how = implementation(p, needs_grad, mean_work)
     if how == SHARDED:
         from . import sharding
 
@@ -114,7 +114,7 @@ def _project(*args: Any, pays_for_launches: bool = False) -> list[Tensor]:
         return reference.project(p, apply_bank)
 
 
-project = define_composite(f"project({ARGUMENTS}, *, bool pays_for_launches=False) -> Tensor[]", _project)
+project = define_composite(f"project({ARGUMENTS}, *, int mean_work=0) -> Tensor[]", _project)
 
 
 def _add_adapters(

@@ -123,11 +123,12 @@ def emit_gather_matmul(site: AdaptedSum, builder: Builder) -> list[Emitted]:
     return [Emitted(operands.result(out), "gather_matmul", implementation, "a lone shrink or expand")]
 
 
-def emit_projection(sites: Sequence[AdaptedSum], builder: Builder) -> list[Emitted]:
+def emit_projection(sites: Sequence[AdaptedSum], mean_work: int, builder: Builder) -> list[Emitted]:
     """Siblings' first groups are one call. Each further group adds to its own site's result."""
     operands = [_Operands(builder, site) for site in sites]
     groups = [group_adapters(site) for site in sites]
-    outs, implementation = _project(operands, [first for first, *_ in groups], _start(operands))
+    firsts, mean_work = [first for first, *_ in groups], mean_work if builder.pays_for_launches else 0
+    outs, implementation = _project(operands, firsts, _start(operands), mean_work)
     results = []
     for each, out, (_, *further) in zip(operands, outs, groups, strict=True):
         for group in further:
@@ -159,7 +160,7 @@ def _start(operands: Sequence[_Operands]) -> dict[str, Any]:
 
 
 def _project(
-    operands: Sequence[_Operands], groups: Sequence[AdapterGroup], start: dict[str, Any]
+    operands: Sequence[_Operands], groups: Sequence[AdapterGroup], start: dict[str, Any], mean_work: int = 0
 ) -> tuple[list[fx.Node], str]:
     builder, lead, first = operands[0].builder, groups[0], groups[0].terms[0]
     entries = [(o, group, term) for o, group in zip(operands, groups, strict=True) for term in group.terms]
@@ -184,9 +185,8 @@ def _project(
         slots, order = lead.emit_routing(builder, is_in_order=p.run_ends is not None)
         p = p._replace(slots=slots, order=order)
         needs_grad = any(group.frame.root.example.requires_grad for group in groups)
-        paying = {"pays_for_launches": True} if builder.pays_for_launches else {}
-        implementation = projection.implementation(fx.node.map_arg(p, example), needs_grad, **paying)
-        outs = builder.call(projection.project, *p, **paying)
+        implementation = projection.implementation(fx.node.map_arg(p, example), needs_grad, mean_work)
+        outs = builder.call(projection.project, *p, mean_work=mean_work)
     outs.meta[IMPLEMENTATION] = implementation
     return [builder.call(operator.getitem, outs, i) for i in range(len(groups))], implementation
 

@@ -120,11 +120,20 @@ def _match_siblings(view: GraphView, sites: list[AdaptedSum]) -> list[Match]:
             siblings = open_siblings[key] = []
             all_siblings.append(siblings)
         siblings.append(site)
+    mean_work = _mean_work(all_siblings)
     for siblings in all_siblings:
         terms = (term for site in siblings for term in site.terms if term.rows is not None)
         fixed = frozenset((term.matrices[0].value.origin.name, term.rows) for term in terms)
-        matches.append(Match(_region(siblings), functools.partial(emit_projection, siblings), fixed))
+        emit = functools.partial(emit_projection, siblings, mean_work)
+        matches.append(Match(_region(siblings), emit, fixed))
     return matches
+
+
+def _mean_work(calls: list[list[AdaptedSum]]) -> int:
+    """The multiply-adds of a call's bases. It is 0 in a graph for any size, which must suit large ones."""
+    sites = (site for siblings in calls for site in siblings)
+    work = sum(s.frame.labels.size((*s.frame.tokens, *s.terms[0].depth, *s.frame.features)) for s in sites)
+    return work // len(calls) if calls and isinstance(work, int) else 0
 
 
 def _region(sites: list[AdaptedSum]) -> Region:

@@ -49,11 +49,11 @@ def _columns_of(p: Projection, card: Hardware) -> Columns:
     return Columns(Matrices.in_projection(p, is_a=True), len(p.x), p.slots, None, p.x.device, card)
 
 
-def waits_for_the_host(p: Projection) -> bool:
-    """Known only where all sizes are, since a graph for any number of tokens must suit many."""
+def waits_for_the_host(p: Projection, mean_work: int) -> bool:
     is_plain = p.weights and not p.codes and p.slots is None and p.per_sibling == 1
-    is_fixed = all(type(size) is int for each in (p.x, *p.a, *p.b) for size in each.shape)
-    return bool(is_plain) and is_fixed and tuning.waits_for_the_host(p, _columns_of(p, hardware(p.x.device)))
+    if not is_plain or any(type(size) is not int for each in (p.x, *p.a, *p.b) for size in each.shape):
+        return False
+    return tuning.waits_for_the_host(p, _columns_of(p, hardware(p.x.device)), mean_work)
 
 
 def _planned(p: Projection, card: Hardware) -> Callable[[Projection], list[Tensor]]:

@@ -249,20 +249,19 @@ def choose_way(p: Projection, columns: Columns) -> Way:
     return Way.PACKED if is_worth_it or tokens > 512 else Way.IN_PLACE
 
 
-def waits_for_the_host(p: Projection, columns: Columns) -> bool:
-    """For one adapter on a plain base: whether Inductor's own calls finish before the host has made ours.
+def waits_for_the_host(p: Projection, columns: Columns, mean_work: int) -> bool:
+    """For one adapter on a plain base: whether Inductor's kernels would end before the host has started ours.
 
-    Ours take about 150 us for all siblings, and Inductor's half of that for each.
+    Other layers hide the host's time, so this goes by the multiply-adds of the graph's average base.
     """
     (tokens, depth), width, card = p.x.shape, sum(p.widths), columns.card
-    by_library = choose_way(p, columns) is Way.LIBRARY
-    if tokens <= 64 or (p.siblings > 1 and not by_library):
+    is_in_place = choose_way(p, columns) is Way.IN_PLACE
+    if tokens <= 64 or (is_in_place and p.siblings > 1):
         return False
-    is_wide = p.adapter_dtype == torch.float32
-    rank_cost, output_pass = (15, 1000) if is_wide else (1.5, 400)  # in the base's multiply-adds
-    work = depth * width + rank_cost * columns.own * (p.siblings * depth + width) + output_pass * width
+    rank_cost, output_pass = (15, 1000) if p.adapter_dtype == torch.float32 else (1.5, 400)
+    adapters = rank_cost * columns.own * (p.siblings * depth + width) + output_pass * width
     per_microsecond = card.processors * (2.3e6 if card.has_grouped_mm else 1e6)
-    return tokens * work < (300 if by_library else 150) * per_microsecond
+    return mean_work * (1 + adapters / (depth * width)) < (110 if is_in_place else 220) * per_microsecond
 
 
 class TilePlan(NamedTuple):
