@@ -4,14 +4,13 @@ sdpa(q[b, h*g, 1], repeat(k), repeat(v)) = sdpa(q[b, h, g], k, v): a group's hea
 """
 
 import itertools
-import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch.nn.functional as F
 from torch import fx
 
-from lora_fused_patterns.torch_internals import example, faking, is_plain_tensor, set_example, symbolic
+from lora_fused_patterns.rewrite.builder import Builder
+from lora_fused_patterns.torch_internals import example, faking, is_plain_tensor, symbolic
 from lora_fused_patterns.view import effects
 
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
@@ -73,23 +72,21 @@ def _fold(node: fx.Node, arguments: dict[str, Any]) -> None:
     if (_shape(values[-1])[1], _shape(keys[0])[1], _shape(values[0])[1]) != (heads, all_heads, all_heads):
         return
 
-    def call(target: Callable[..., Any] | str, *args: Any, **kwargs: Any) -> fx.Node:
-        is_method = isinstance(target, str)
-        new = graph.create_node("call_method" if is_method else "call_function", target, args, kwargs)
-        new.meta.update(node.meta)
-        fakes: Any = fx.node.map_arg((args, kwargs), example)
-        if isinstance(target, str):
-            set_example(new, operator.methodcaller(target, *fakes[0][1:])(fakes[0][0]))
-        else:
-            set_example(new, target(*fakes[0], **fakes[1]))
-        return new
+    call = Builder(node, (), {}, ()).call
 
     def by_group(each: fx.Node) -> fx.Node:
         return call("unflatten", call("squeeze", each, 2), 1, (heads, all_heads // heads))
 
-    with graph.inserting_before(node), faking(graph):
+    with faking(graph):
         mask = by_group(mask) if mask is not None and _shape(mask)[1] != 1 else mask
-        folded = call(node.target, by_group(query), keys[-1], values[-1], mask, scale=arguments.get("scale"))
+        folded = call(
+            F.scaled_dot_product_attention,
+            by_group(query),
+            keys[-1],
+            values[-1],
+            mask,
+            scale=arguments.get("scale"),
+        )
         # Code that follows may view the result, which sdpa gives as one dense block for each row.
         result = call("contiguous", call("reshape", folded, -1, all_heads, 1, value_width))
     node.replace_all_uses_with(result)
