@@ -1,6 +1,7 @@
 """Continuous batching under transformers' CUDA graphs, and compiled."""
 
 import copy
+import itertools
 import threading
 import time
 
@@ -97,6 +98,31 @@ def test_changes_while_it_serves(is_async, graphs, tmp_path):
             assert_served(manager, models[1], ["a0", name], (3, 4))
             # The two sets of buffers take turns, so there a size may be new to one.
             assert (len(recorded) == before) == outlast or (is_async and outlast)
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_a_write_during_a_step_is_not_lost(use_dora, monkeypatch):
+    plain = lively(layers=2, use_dora=use_dora)
+    fast = lora_fused.prepare(copy.deepcopy(plain))
+    (prompt,), steps, run = prompts(14), itertools.count(), Step.run_through
+
+    def write(model):
+        for name, weight in model.named_parameters():
+            if "lora_B.a1" in name:
+                weight.data.mul_(-3)
+
+    def run_and_write(*args):
+        run(*args)
+        if next(steps) == 2:
+            write(fast)
+
+    monkeypatch.setattr(Step, "run_through", run_and_write)
+    write(plain)
+    with serving(fast, allow_block_sharing=True) as manager:
+        for _ in range(2):
+            manager.add_request(prompt, adapter_name="a1")
+            (tokens,) = results(manager, 1).values()
+    assert tokens == continuation(plain, "a1", prompt)
 
 
 @pytest.mark.parametrize("how", ["in a pause", "for a new request", "unannounced"])

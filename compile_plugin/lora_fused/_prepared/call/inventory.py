@@ -78,6 +78,7 @@ class Inventory:
         self.has_hooks = False  # on any module that the compiled code may call
         self.was_called = False
         self.changes = 0  # it counts up whenever a layer, its settings or an adapter is read anew
+        self.just_read: set[str] = set()  # adapters that no call has used since
         self._model = model
         self._tree: Snapshot | None = None
         self._hooks: Snapshot | None = None
@@ -86,7 +87,6 @@ class Inventory:
         self._applied: set[str] = set()  # by any layer, in a call without a mix
         self._unlike: list[LayerState] = []
         self._unsettled: list[tuple[LayerState, str]] = []
-        self._just_read: set[str] = set()
         self._is_stale = False  # what is derived from all layers together
         self._growth: list[str] = []
 
@@ -168,9 +168,9 @@ class Inventory:
     def forgive_reads(self, names: Collection[str]) -> None:
         """After a call. The base's address is taken for each, and an adapter's only when it is stored."""
         self._layers.whole().forgive_reads()
-        for name in self._just_read & self.adapters.keys() & {*names}:
+        for name in self.just_read & self.adapters.keys() & {*names}:
             self.adapters[name].watch.whole().forgive_reads()
-        self._just_read.difference_update(names)
+        self.just_read.difference_update(names)
 
     def _list_layers(self) -> None:
         self.modules, tree = dict(peft.outer_modules(self._model)), Snapshot()
@@ -281,7 +281,7 @@ class Inventory:
                 adapter.readings[state] = found
         self._is_stale |= reason != adapter.reasons.get(state) or name not in state.made_of
         self._unsettled.append((state, name))
-        self._just_read.add(name)
+        self.just_read.add(name)
 
     @bookkeeping()
     def _settle(self) -> None:

@@ -40,9 +40,11 @@ class Prefixes:
             for name, version in self._versions.items()
             if name in self._inventory.adapters and (name not in names or version.weights.is_unwritten())
         }
+        # Only storing an adapter takes its address. Forgiving the others would hide another thread's writes.
+        to_be_stored = self._inventory.just_read & {*names}
         with keeping_flags():
             yield
-        for name in self._versions.keys() & names:
+        for name in self._versions.keys() & to_be_stored:
             self._versions[name].weights.forgive_reads()
 
     def for_active_adapters(self, token: int) -> int:
