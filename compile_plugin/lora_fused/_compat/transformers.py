@@ -85,11 +85,15 @@ def is_experts(module: nn.Module) -> bool:
     return interface is not None and getattr(type(module).forward, "__globals__", None) is vars(interface)
 
 
+def implementation_of(experts: Any) -> str | None:
+    return experts.config._experts_implementation
+
+
 def why_not_plain_experts(experts: nn.Module) -> str | None:
     require(experts, "transformers", "has_bias", "is_transposed", "_apply_gate")
     if getattr(experts, "_is_expert_parallel", False):
         return "its experts are sharded"
-    name = experts.config._experts_implementation  # type: ignore[union-attr]
+    name = implementation_of(experts)
     forward = private("transformers.integrations.moe:ALL_EXPERTS_FUNCTIONS").get(name)
     is_custom = forward is not None and not forward.__module__.startswith("transformers.")
     return f"its experts run {name!r}, which is not transformers' own" if is_custom else None

@@ -107,7 +107,7 @@ class Experts(Parameter):
     def check_layer(self, seen: Snapshot) -> Reason | None:
         layer, experts = self.layer, self.layer.get_base_layer()
         seen.hooks(experts)
-        seen.dicts(vars(experts.config))
+        seen.value(experts, transformers.implementation_of)
         if reason := super().check_layer(seen):
             return reason
         if cause := why_called(experts):

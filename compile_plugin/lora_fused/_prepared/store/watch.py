@@ -101,6 +101,9 @@ class Snapshot:
         for each in dicts:
             self._note(each, dynamo.dict_version() if each else len, gate=gate)
 
+    def value(self, owner: object, probe: Probe) -> None:
+        self._note(owner, probe)
+
     def lists(self, *lists: object) -> None:
         for each in lists:
             self._note(each, *[tuple] * isinstance(each, list))
