@@ -142,8 +142,11 @@ class Packing:
             dtype,
             (terms * capacity, total) if matrices.is_a else (terms * total, capacity),
         )
-        has_several_rows = columns.row_length < columns.tokens
-        self._flags = (columns.most_used, total) if is_last and has_several_rows else None
+        # A lone row uses all that is packed, so a NaN may stay where it is.
+        packs_others = columns.is_routed and (
+            columns.row_length < columns.tokens or columns.stack > _MOST_TO_SCAN
+        )
+        self._flags = (columns.most_used, total) if is_last and packs_others else None
         block_r = 16 if columns.room == 16 else 32
         block_n = 2048 // block_r
         tiles = matrices.tiles(block_n)
