@@ -4,23 +4,19 @@ import contextlib
 import contextvars
 import sys
 import warnings
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 
 from lora_fused_patterns.driver import Outcome
 
 from ._compat import dynamo
+from ._context import set_to
 
 _expected = contextvars.ContextVar("expected", default=False)
 
 
-@contextlib.contextmanager
-def expected() -> Iterator[None]:
+def expected() -> contextlib.AbstractContextManager[None]:
     """Inside a prepared model the advice would be wrong, and the report has the reason."""
-    token = _expected.set(True)
-    try:
-        yield
-    finally:
-        _expected.reset(token)
+    return set_to(_expected, True)
 
 
 def is_expected() -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..._compat import frames, peft
+from ..._context import set_to
 from ..call.dispatcher import Call, Kwargs
 from ..call.mix import Mix, batch_size, only, repeated
 from ..call.router import Scale
@@ -69,13 +70,8 @@ class Share:
 _shares = contextvars.ContextVar[Mapping[nn.Module, Share] | None]("shares", default=None)
 
 
-@contextlib.contextmanager
-def sharing(shares: Mapping[nn.Module, Share]) -> Iterator[None]:
-    token = _shares.set(shares)
-    try:
-        yield
-    finally:
-        _shares.reset(token)
+def sharing(shares: Mapping[nn.Module, Share]) -> contextlib.AbstractContextManager[None]:
+    return set_to(_shares, shares)
 
 
 def add_names(model: nn.Module, args: Sequence[object], kwargs: Kwargs) -> None:

@@ -16,6 +16,7 @@ from transformers import Cache
 
 from ..._compat import eager
 from ..._compat.dynamo import Compiled
+from ..._context import set_to
 from .recordings import Recordings
 
 Run = Callable[[Sequence[Any]], Sequence[Tensor]]
@@ -119,11 +120,8 @@ class Steps:
             return last(arguments)
         self._last, self._is_steady, self._seen = None, False, []
         self._recordings, self._own = recordings, _positions(arguments)
-        token = _running.set(self)
-        try:
+        with set_to(_running, self):
             result = guarded()
-        finally:
-            _running.reset(token)
         if self._is_settled and len(self._seen) == 1:
             self._last = _Replay(arguments, layout, self._seen.pop(), result)
             self._is_steady = self._last.is_possible and last is not None and self._last.is_like(last)

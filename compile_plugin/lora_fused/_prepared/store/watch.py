@@ -9,13 +9,14 @@ import contextvars
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..._compat import dynamo, eager, xla
+from ..._context import set_to
 
 Key = TypeVar("Key", bound=Hashable)
 Probe = Callable[[Any], Hashable]
@@ -50,14 +51,9 @@ def _never_the_same(_: object) -> int:
     return next(_serial)
 
 
-@contextlib.contextmanager
-def keeping_flags() -> Iterator[None]:
+def keeping_flags() -> contextlib.AbstractContextManager[None]:
     """`data_ptr` is the quickest probe, but it passes for a write, and flagging again is slow."""
-    token = _keeps_flags.set(True)
-    try:
-        yield
-    finally:
-        _keeps_flags.reset(token)
+    return set_to(_keeps_flags, True)
 
 
 def _probed(probe: Probe, items: list[Any]) -> tuple[Hashable, ...]:
