@@ -59,7 +59,8 @@ def keeping_flags() -> contextlib.AbstractContextManager[None]:
 def _probed(probe: Probe, items: list[Any]) -> tuple[Hashable, ...]:
     if probe is Tensor.data_ptr and _keeps_flags.get() and not any(map(Tensor.storage_offset, items)):
         probe = eager.storage_address()
-    return tuple(map(probe, items))
+    # Copying the list fetches the objects from memory side by side. The probes would wait for each in turn.
+    return tuple(map(probe, items.copy()))
 
 
 class Snapshot:
