@@ -42,7 +42,7 @@ def _skip_the_dispatcher() -> None:
     """For the ops that each layer calls: without CUDA graphs, it takes as long as their launches do."""
     routes, trains = (
         (routing.route, routing.group_rows),
-        (training.shrink, training.expand, training.fused_backward),
+        (training.lay_out, training.shrink, training.expand, training.fused_backward),
     )
     for op in (projection.project_kernel, gather_matmul, *routes, *trains):
         inductor.call_attribute_of(op, "directly", lambda device: library.uses_triton(device))

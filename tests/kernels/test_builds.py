@@ -44,7 +44,7 @@ def launch_training(is_hopper):
     from lora_problems import projection
 
     usual = {"row_length": 256, "ranks": (16, 16), "dtype": torch.bfloat16, "extras": True}
-    # Sorted tokens and TF32 each put an operand in registers, as dropout does.
+    # TF32 puts an operand in registers, as dropout does. So many adapters have their tokens sorted.
     in_registers = {"ranks": (16,) * 80, "dtype": torch.float16, "adapter_dtype": torch.float32}
     for rate, own in [(0.1, usual), (0.0, usual), *[(0.0, in_registers)] * is_hopper]:
         p = projection(tokens=512, depth=1024, widths=(1024, 256), device="cpu", **own)

@@ -138,6 +138,17 @@ def test_one_infinity_in_b_reaches_only_its_own_outputs(run, row_length):
         assert_close(got[want.isfinite()], want[want.isfinite()], 5e-3)
 
 
+@pytest.mark.parametrize("rank", [16, 40, 64, 80])
+def test_a_nan_does_not_reach_the_rows_of_the_adapter_packed_before_it(rank, monkeypatch):
+    monkeypatch.setattr(
+        "lora_fused_kernels.lora.gpu.tuning.gemm_pays", lambda _, __, c: c.card.has_gluon_gemm
+    )
+    p = projection(tokens=384, row_length=128, depth=64, widths=(24,), ranks=(rank,) * 3, dtype=F16)
+    p = with_slots(p, 0, 1, -1)
+    p.b[0][1] = torch.nan
+    assert packed(p)[0].isnan().view(3, -1).float().mean(1).tolist() == [0, 1, 0]
+
+
 @everywhere
 def test_a_delta_beyond_float16_that_the_base_cancels(run):
     p = projection(tokens=2, depth=16, widths=(16,), form="dense", ranks=(1,), dtype=F16, adapter_dtype=F32)

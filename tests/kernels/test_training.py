@@ -34,9 +34,9 @@ def outcome(run, p, frozen=()):
     ]
 
 
-def check(frozen=(), **settings):
+def check(frozen=(), slots=(), **settings):
     p = projection(**{"tokens": 140, "row_length": 35, "widths": (40, 72), **settings})
-    p = p._replace(b_biases=[None] * len(p.a))
+    p = (with_slots(p, *slots) if slots else p)._replace(b_biases=[None] * len(p.a))
     if DEVICE == "cpu" and BF16 in (p.out_dtype, p.adapter_dtype):
         pytest.skip("the interpreter's bfloat16 is wrong")
     assert training.suits(p)
@@ -98,7 +98,25 @@ def test_sizes_and_frozen_parts(settings):
     check(**settings)
 
 
-@pytest.mark.parametrize("row_length", [1, 15])
+@pytest.fixture(params=["mixed", "sorted"])
+def either_order(request, monkeypatch):
+    if request.param == "sorted":
+        monkeypatch.setattr(training, "MOST_MIXED", 0)
+
+
+@pytest.mark.parametrize("row_length", [1, 3])
+def test_sorted_runs_of_very_unlike_lengths(row_length, monkeypatch):
+    """One fills two tiles and a part, one exactly one, one is empty, and some rows have no adapter."""
+    monkeypatch.setattr(training, "MOST_MIXED", 0)
+    slots = torch.tensor(
+        [0] * (300 // row_length) + [2] * (128 // row_length) + [3] + [-1] * (140 // row_length)
+    )
+    slots = slots[torch.randperm(len(slots))].tolist()
+    check(slots=slots, tokens=len(slots) * row_length, row_length=row_length, ranks=(20,) * 5, widths=(24,))
+
+
+@pytest.mark.parametrize("row_length", [1, 15, 128])
+@pytest.mark.usefixtures("either_order")
 def test_a_nan_stays_with_its_adapter(row_length):
     p = with_slots(projection(tokens=4 * row_length, row_length=row_length, widths=(24,)), 0, 1, -1, 2)
     p.a[0][1], p.b[0][1] = torch.nan, torch.nan
@@ -117,6 +135,7 @@ def test_empty_routings_and_adapters_are_left_to_pytorch():
     assert not training.suits(p._replace(a=[a[:, :0] for a in p.a]))
 
 
+@pytest.mark.usefixtures("either_order")
 def test_a_row_without_an_adapter_keeps_its_addend():
     p = with_slots(projection(tokens=30, row_length=15, widths=(24,), start="addend"), 0, -1)
     p.x[15:] = torch.inf
@@ -175,7 +194,13 @@ def test_only_the_input_and_the_rank_sized_product_are_saved():
 @needs_gpu
 @pytest.mark.parametrize(
     ("form", "ranks", "row_length"),
-    [("bank", (16,) * 4, 384), ("bank", (8,) * 4, 1), ("dense", (16,), 1), ("dense", (128, 24), 1)],
+    [
+        ("bank", (16,) * 4, 384),
+        ("bank", (8,) * 4, 1),
+        ("dense", (16,), 1),
+        ("dense", (128, 24), 1),
+        ("bank", (16,) * 80, 1),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("rate", [0.0, 0.05])

@@ -5,6 +5,7 @@ STEP = 64  # columns that a GEMM takes at a time
 TILE = 128  # tokens that share a range of columns
 # Where a tile's tokens use unlike adapters, it multiplies by all between them. Past this, tokens are sorted.
 MOST_MIXED = 1024
+FIELDS = 4  # in a row of `places` or of `ranges` (`gpu/packing_kernels.py`)
 
 
 def padded(rank: int) -> int:

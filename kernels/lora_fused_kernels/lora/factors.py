@@ -1,4 +1,4 @@
-"""What the ops for many tokens share with their launches, beside tensors."""
+"""What the ops for many tokens share with their launches."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,6 +19,16 @@ class Factors(NamedTuple):
         if self.seed is None:
             return tuple(self.scales)
         return tuple([scale / (1 - rate) for scale, rate in zip(self.scales, self.rates, strict=True)])
+
+
+class Routing(NamedTuple):
+    """Of a projection that trains. It is all None if every token uses the same adapters."""
+
+    slots: Tensor | None = None
+    order: Tensor | None = None
+    bounds: Tensor | None = None  # of each slot's run in that order
+    places: Tensor | None = None
+    ranges: Tensor | None = None
 
 
 class Dtypes(NamedTuple):

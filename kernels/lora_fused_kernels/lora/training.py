@@ -16,8 +16,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..library import define_opaque, without_autocast
 from ..routing import group_rows
-from .columns import MOST_MIXED, TILE, padded
-from .factors import Dtypes, Factors, Gradients, Needs
+from .columns import FIELDS, MOST_MIXED, TILE, padded
+from .factors import Dtypes, Factors, Gradients, Needs, Routing
 from .four_bits import FourBits
 from .joining import joined, layer_of
 from .problem import Projection
@@ -39,23 +39,32 @@ def project(p: Projection) -> list[Tensor]:
         for layer in range(1, p.per_sibling):
             outs = project(layer_of(p, layer).added_to(outs))
         return outs
-    p, bounds = joined(p), None
+    p = joined(p)
     gates_train = torch.is_grad_enabled() and any(gate is not None and gate.requires_grad for gate in p.gates)
     if gates_train:  # autograd then sums a gate's gradient over the tokens that share it
         by_token = functools.partial(gate_for_each_token, slots=p.slots, tokens=p.x.shape[0])
         p = p._replace(gates=[None if gate is None else by_token(gate) for gate in p.gates])
-    if p.slots is not None:  # a compiler makes these once for all layers
-        each_slot = torch.arange(p.slot_count + 1, device=p.x.device)
-        bounds = (p.slots < each_slot[:, None]).sum(1).int()
-        p = p._replace(slots=p.slots.contiguous(), order=group_rows(p.slots) if p.order is None else p.order)
-    operands = (p.x, *p.weights, *p.biases, *p.addends, *p.a, *p.b, *p.gates)
-    return list(_Training.apply(p, bounds, _window(p, gates_train), *operands))
-
-
-def _window(p: Projection, gates_train: bool) -> Any:
-    """The columns of a token's rank-sized product: its own adapter's, or those of all that share its tile."""
     room = padded(functools.reduce(torch.sym_max, p.ranks))
-    if p.slots is None or gates_train:
+    window = room if gates_train else _window(p, room)
+    operands = (p.x, *p.weights, *p.biases, *p.addends, *p.a, *p.b, *p.gates)
+    return list(_Training.apply(p, _routing(p, room, window), window, *operands))
+
+
+def _routing(p: Projection, room: int, window: int) -> Routing:
+    """A compiler makes it once for all layers."""
+    if p.slots is None:
+        return Routing()
+    slots, each_slot = p.slots.contiguous(), torch.arange(p.slot_count + 1, device=p.x.device)
+    order, bounds = (
+        group_rows(slots) if p.order is None else p.order,
+        (slots < each_slot[:, None]).sum(1).int(),
+    )
+    return Routing(slots, order, bounds, *lay_out(slots, bounds, p.x.shape[0], room, window))
+
+
+def _window(p: Projection, room: int) -> Any:
+    """The columns of a token's rank-sized product: its own adapter's, or those of all that share its tile."""
+    if p.slots is None:
         return room
     rows = p.slots.shape[0]
     if statically_known_true(rows == 1) or statically_known_true(p.x.shape[0] % (rows * TILE) == 0):
@@ -74,30 +83,32 @@ class _Training(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, p: Projection, bounds: Tensor | None, window: int, *_: Tensor | None
+        ctx: Any, p: Projection, routing: Routing, window: int, *_: Tensor | None
     ) -> tuple[Tensor, ...]:
         rates = list(p.dropouts or [0.0] * p.siblings)
         seed = torch.randint(2**62, (1,), device=p.x.device) if any(rates) else None
         gates_train = any(ctx.needs_input_grad[-p.siblings :])
         factors, dtypes = Factors(p.scales, p.gates, rates, seed), Dtypes(p.adapter_dtype, p.out_dtype)
-        lows, *ungated = shrink(p.x, p.a, p.slots, p.order, *factors, *dtypes, window, gates_train)
+        lows, *ungated = shrink(p.x, p.a, *routing, *factors, *dtypes, window, gates_train)
         ctx.scales, ctx.rates, ctx.weights, ctx.addends = p.scales, rates, len(p.weights), len(p.addends)
         ctx.dtypes, ctx.packing, ctx.block_scales = dtypes, p.four_bits[:2], len(p.block_scales)
         matrices = (*p.weights, *p.block_scales, *p.a, *p.b)
-        ctx.save_for_backward(p.x, p.slots, p.order, bounds, seed, lows, *matrices, *p.gates, *ungated)
+        ctx.save_for_backward(p.x, seed, lows, *routing, *matrices, *p.gates, *ungated)
         base = ([p.x] if p.weights else [], p.weights, p.biases, p.addends, *p.four_bits)
-        return tuple(expand(lows, p.b, p.slots, p.order, list(factors.kept_scales()), *dtypes, *base))
+        return tuple(expand(lows, p.b, *routing, list(factors.kept_scales()), *dtypes, *base))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        (x, slots, order, bounds, seed, lows, *saved), n = ctx.saved_tensors, len(grads)
-        weights, block_scales, a, b, gates, ungated = _cut(saved, ctx.weights, ctx.block_scales, n, n, n, 1)
+        (x, seed, lows, *saved), n = ctx.saved_tensors, len(grads)
+        routing, weights, block_scales, a, b, gates, ungated = _cut(
+            saved, len(Routing._fields), ctx.weights, ctx.block_scales, n, n, n, 1
+        )
         (for_x,), for_weights, for_biases, for_addends, for_a, for_b, for_gates = _cut(
             ctx.needs_input_grad[3:], 1, ctx.weights, n, ctx.addends, n, n, n
         )
         needs = Needs(for_x, any(for_a), any(for_b), any(for_gates))
         factors = Factors(ctx.scales, gates, ctx.rates, seed)
-        given = (list(grads), lows, x, weights, a, b, slots, order, bounds, *factors, *ctx.dtypes)
+        given = (list(grads), lows, x, weights, a, b, *routing, *factors, *ctx.dtypes)
         found = fused_backward(*given, *ctx.packing, block_scales, list(needs)) if any(needs) else []
         x_grad, a_grads, b_grads, low_grads = _cut(found, needs.x, n * needs.a, n * needs.b, needs.gates)
 
@@ -131,36 +142,49 @@ def _kernels() -> Any:
     return training
 
 
+def _new_layout(slots: Tensor, bounds: Tensor, tokens: int, *_: int) -> tuple[Tensor, Tensor]:
+    """With as many ranges as sorted tokens can take."""
+    return slots.new_empty((bounds.shape[0], FIELDS)), slots.new_empty(
+        (tokens // TILE + bounds.shape[0] + 1, FIELDS)
+    )
+
+
+def _lay_out(slots: Tensor, bounds: Tensor, tokens: int, room: int, window: int) -> tuple[Tensor, Tensor]:
+    layout = _new_layout(slots, bounds, tokens)
+    if tokens:
+        _kernels().lay_out(*layout, slots, bounds, tokens, room, window)
+    return layout
+
+
 def _new_lows(x: Tensor, a: Sequence[Tensor], *args: Any) -> list[Tensor]:
     *_, adapter_dtype, out_dtype, window, keeps_ungated = args
     dtypes = [Dtypes(adapter_dtype, out_dtype).lows] + [torch.float32] * keeps_ungated
     return [x.new_empty((len(a), x.shape[0], window), dtype=each) for each in dtypes]
 
 
-def _shrink(
-    x: Tensor, a: Sequence[Tensor], slots: Tensor | None, order: Tensor | None, *args: Any
-) -> list[Tensor]:
+def _shrink(x: Tensor, a: Sequence[Tensor], *args: Any) -> list[Tensor]:
     """[siblings, tokens, window]: `(x * mask) @ a.T`, gated but not scaled; if asked, also without gates."""
     if not x.shape[0]:
         return _new_lows(x, a, *args)
-    factors, dtypes, (window, keeps_ungated) = Factors(*args[:4]), Dtypes(*args[4:6]), args[6:]
+    routing, factors, dtypes = Routing(*args[:5]), Factors(*args[5:9]), Dtypes(*args[9:11])
+    window, keeps_ungated = args[11:]
     ungated = x.new_zeros((len(a), len(x), window), dtype=torch.float32) if keeps_ungated else None
-    lows = _kernels().shrink(x, a, slots, order, factors, dtypes, window, ungated)
+    lows = _kernels().shrink(x, a, routing, factors, dtypes, window, ungated)
     return [lows] if ungated is None else [lows, ungated]
 
 
 def _new_outputs(lows: Tensor, b: Sequence[Tensor], *args: Any) -> list[Tensor]:
-    return [lows.new_empty((lows.shape[1], each.shape[-2]), dtype=args[4]) for each in b]
+    return [lows.new_empty((lows.shape[1], each.shape[-2]), dtype=args[7]) for each in b]
 
 
 def _expand(lows: Tensor, b: Sequence[Tensor], *args: Any) -> list[Tensor]:
     """`linear(x, weight, bias)` or `addend`, plus `scale * low @ b.T`."""
     if not lows.shape[1]:
         return _new_outputs(lows, b, *args)
-    (slots, order, scales), dtypes, gpu = args[:3], Dtypes(*args[3:5]), _kernels()
-    base, stored = gpu.Base(*args[5:9]), FourBits(*args[9:])
+    routing, scales, dtypes, gpu = Routing(*args[:5]), args[5], Dtypes(*args[6:8]), _kernels()
+    base, stored = gpu.Base(*args[8:12]), FourBits(*args[12:])
     with without_autocast(lows.device):
-        outs: list[Tensor] = gpu.expand(base, stored, lows, b, slots, order, Factors(scales, ()), dtypes)
+        outs: list[Tensor] = gpu.expand(base, stored, lows, b, routing, Factors(scales, ()), dtypes)
     return outs
 
 
@@ -177,8 +201,12 @@ def _new_gradients(
 
 def _backward(*args: Any) -> list[Tensor]:
     gpu = _kernels()
-    s, factors, dtypes = gpu.Saved(*args[:9]), Factors(*args[9:13]), Dtypes(*args[13:15])
-    stored, needs = FourBits(*args[15:18]), Needs(*args[18])
+    s, factors, dtypes = (
+        gpu.Saved(*args[:6], Routing(*args[6:11])),
+        Factors(*args[11:15]),
+        Dtypes(*args[15:17]),
+    )
+    stored, needs = FourBits(*args[17:20]), Needs(*args[20])
     if not s.x.shape[0]:
         return [each.zero_() for each in _new_gradients(s.lows, s.x, s.a, s.b, needs).flat()]
     found = _new_gradients(s.lows, s.x, s.a, s.b, needs._replace(x=False))
@@ -187,10 +215,16 @@ def _backward(*args: Any) -> list[Tensor]:
     return found.flat()
 
 
-_ROUTING = "Tensor? slots, Tensor? order"
+_ROUTING = ", ".join(f"Tensor? {name}" for name in Routing._fields)
 _FACTORS = "float[] scales, Tensor?[] gates, float[] rates, Tensor? seed"
 _FOUR_BITS = "str codes, int block_size, Tensor[] block_scales"
 _DTYPES = "ScalarType adapter_dtype, ScalarType out_dtype"
+lay_out = define_opaque(
+    "train_lay_out(Tensor slots, Tensor bounds, SymInt tokens, SymInt room, SymInt window) "
+    "-> (Tensor, Tensor)",
+    _lay_out,
+    _new_layout,
+)
 shrink = define_opaque(
     f"train_shrink(Tensor x, Tensor[] a, {_ROUTING}, {_FACTORS}, {_DTYPES}, SymInt window, "
     "bool keeps_ungated) -> Tensor[]",
@@ -205,7 +239,7 @@ expand = define_opaque(
 )
 fused_backward = define_opaque(
     "train_backward(Tensor[] grads, Tensor lows, Tensor x, Tensor[] weights, Tensor[] a, Tensor[] b, "
-    f"{_ROUTING}, Tensor? bounds, {_FACTORS}, {_DTYPES}, {_FOUR_BITS}, bool[] needs) -> Tensor[]",
+    f"{_ROUTING}, {_FACTORS}, {_DTYPES}, {_FOUR_BITS}, bool[] needs) -> Tensor[]",
     _backward,
     lambda _, lows, x, weights, a, b, *args: _new_gradients(lows, x, a, b, Needs(*args[-1])).flat(),
 )

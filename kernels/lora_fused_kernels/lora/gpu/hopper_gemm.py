@@ -20,6 +20,7 @@ from ...gpu.hardware import TRITON_DTYPES, block_for
 from ...gpu.tiles import pick, sibling_of, take_turn
 from ..columns import STEP, TILE
 from .operands import filled
+from .packing_kernels import FIELDS, HIGH, LOW
 from .tuning import GEMM_WIDTH, gemm_tiles
 from .wide_adapter import Columns
 
@@ -51,8 +52,8 @@ def _columns(ranges_ptr: gl.tensor, token: gl.tensor, window: gl.tensor) -> tl.t
     if ranges_ptr is None:
         first, count = gl.to_tensor(0), window
     else:
-        first = gl.load(ranges_ptr + token // _TILE * 2)
-        count = gl.load(ranges_ptr + token // _TILE * 2 + 1) - first
+        first = gl.load(ranges_ptr + token // _TILE * FIELDS + LOW)
+        count = gl.load(ranges_ptr + token // _TILE * FIELDS + HIGH) - first
     return first, count
 
 

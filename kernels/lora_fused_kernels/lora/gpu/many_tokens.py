@@ -50,7 +50,7 @@ class Lows:
         block_r = min(power_of_two(columns.own), 32)
         block_t, self._workers = 512 // block_r, min(ceil_div(columns.own, block_r), 4)
         self._sum = columns.launcher(
-            lora_fused_sum_lows, ceil_div(tokens, block_t) * columns.siblings * self._workers,
+            lora_fused_sum_lows, ceil_div(columns.positions, block_t) * columns.siblings * self._workers,
             **self.options, BLOCK_T=block_t, BLOCK_R=block_r,
         )  # fmt: skip
 
@@ -82,9 +82,8 @@ class Shrink:
         tiles, programs = plan or tuning.plan_shrink(columns, joined, *sizes, drops)
         # Only the device knows a table's ranks, so its programs are not shared out by those.
         workers = 1 if matrices.wide is not None else ceil_div(columns.own * joined, tiles.width)
-        workers *= tuning.SORTED_WORKERS if columns.is_sorted else 1
-        token_tiles, widths = ceil_div(columns.tokens, tiles.tokens), matrices.widths[::joined]
-        most = 1 if columns.is_sorted else tuning.MOST_PARTS // (columns.tokens * columns.window * joined)
+        token_tiles, widths = ceil_div(columns.positions, tiles.tokens), matrices.widths[::joined]
+        most = tuning.MOST_PARTS // (columns.tokens * columns.window * joined)
         wanted = max(1, min(programs // (token_tiles * workers), most))
         span = ceil_div(sum(widths), wanted * tiles.depth) * tiles.depth
         if wanted <= len(widths):
@@ -151,10 +150,10 @@ class Expand:
         across = sum(ceil_div(width, tiles.width) for width in widths)
         self._numbers = (
             matrices.widths, matrices.offsets, matrices.total, columns.tokens, columns.row_length,
-            columns.slot_count, columns.capacity, columns.window, across,
+            columns.capacity, columns.window, across,
         )  # fmt: skip
         self._expand = columns.launcher(
-            lora_fused_tile_expand, ceil_div(columns.tokens, tiles.tokens) * across,
+            lora_fused_tile_expand, ceil_div(columns.positions, tiles.tokens) * across,
             HAS_BIAS=flags_of(base.biases), IS_A=matrices.is_a, PRECISION=precision, BLOCK_T=tiles.tokens,
             BLOCK_N=tiles.width, BLOCK_R=tiles.depth, num_warps=tiles.warps, num_stages=tiles.stages,
         )  # fmt: skip
@@ -193,8 +192,8 @@ class Expand:
                 addends, products = [torch.mm(x, weight, out=out) for out, x, weight in products], []
         self._expand(
             tuple(outs), filled(addends, dense=True), filled(base.biases, dense=True), lows, packed,
-            layout.slots, layout.order, layout.places, layout.ranges,
-            *(_dropout(factors) if self._drops else (None, None)), *self._numbers,
+            layout.order, layout.ranges, *(_dropout(factors) if self._drops else (None, None)),
+            *self._numbers,
         )  # fmt: skip
         for out, x, weight in products:
             out.addmm_(x, weight)
@@ -273,6 +272,6 @@ class ManyTokens:
 
     def __call__(self, p: Projection) -> list[Tensor]:
         a, b, factors = p.tables or p.a, p.tables or p.b, Factors(p.scales, p.gates)
-        layout = self._columns.lay_out(a, p.slots, p.order, p.strengths)
+        layout = self._columns.lay_out(a, p.slots, p.strengths)
         lows = self.shrink([p.x], a, layout, factors)
         return self.expand(Base([p.x], p.weights, p.biases, p.addends), lows, b, layout, factors)

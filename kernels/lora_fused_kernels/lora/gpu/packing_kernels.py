@@ -2,6 +2,7 @@
 
 Its rank axis is called its columns. Each adapter takes whole granules of them, the same for all siblings. A
 routing is then only the range of columns that each tile of tokens needs, and zeros in the rank-sized product.
+Where tokens are sorted by slot, each slot's run of them starts a tile, so a tile has just one adapter.
 """
 
 import triton
@@ -11,10 +12,12 @@ from ...gpu.tiles import pick, sibling_of, slot_at, take_turn, token_at
 from .. import columns
 from .sources import entry_of, matrix_tile, rank_of, scale_of
 
-GRANULE, STEP, TILE = map(tl.constexpr, (columns.GRANULE, columns.STEP, columns.TILE))
+GRANULE, STEP, TILE, FIELDS = map(tl.constexpr, (columns.GRANULE, columns.STEP, columns.TILE, columns.FIELDS))
 # `places` has a row for each slot: its columns from START to END, then zeros up to STOP. The USED fields list
 # the slots in use, and that of a last row counts them.
-START, END, STOP, USED, FIELDS = map(tl.constexpr, range(5))
+START, END, STOP, USED = map(tl.constexpr, range(4))
+# `ranges` has a row for each tile: its columns from LOW to HIGH. Sorted tokens lie from FIRST to PAST.
+LOW, HIGH, FIRST, PAST = map(tl.constexpr, range(4))
 
 
 @triton.jit
@@ -24,14 +27,23 @@ def columns_of(places_ptr: tl.tensor, slot: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def range_of(ranges_ptr: tl.tensor, position: tl.tensor, capacity: tl.tensor) -> tl.tuple:
-    """The columns for the tile that holds the token at this position."""
+def block_of_tokens(
+    order_ptr: tl.tensor, ranges_ptr: tl.tensor, block: tl.tensor, tokens: tl.tensor, row_length: tl.tensor,
+    capacity: tl.tensor, BLOCK_T: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """A part of a tile: its tokens, which of those exist, and its columns."""
+    first, past = block * BLOCK_T, tokens
     if ranges_ptr is None:
         low, high = 0, capacity
     else:
-        own = ranges_ptr + position // TILE * 2
-        low, high = tl.load(own) // GRANULE * GRANULE, tl.load(own + 1) // GRANULE * GRANULE
-    return low, high
+        own = ranges_ptr + first // TILE * FIELDS
+        low, high = tl.load(own + LOW), tl.load(own + HIGH)
+        if order_ptr is not None:
+            first, past = tl.load(own + FIRST) + first % TILE, tl.load(own + PAST)
+            high = tl.where(first < past, high, low)
+        low, high = low // GRANULE * GRANULE, high // GRANULE * GRANULE
+    position = first + tl.arange(0, BLOCK_T)
+    return token_at(order_ptr, position, position < past, row_length).to(tl.int64), position < past, low, high
 
 
 @triton.jit
@@ -43,11 +55,28 @@ def rounded(values: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr) -> 
     return values.to(DTYPE)
 
 
+@triton.jit
+def _tile_in_runs(
+    bounds_ptr: tl.tensor, tile: tl.tensor, tokens: tl.tensor, row_length: tl.tensor, slot_count: tl.tensor,
+    SLOTS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Its slot, its first position and its run's end. Before and after the slots' runs lie rows with none."""
+    slot = tl.arange(0, 2 * SLOTS) - 1
+    begin = tl.load(bounds_ptr + slot, (slot >= 0) & (slot <= slot_count), 0) * row_length
+    end = tl.load(bounds_ptr + slot + 1, slot < slot_count, 0) * row_length
+    end = tl.where(slot == slot_count, tokens, end)
+    tiles = tl.cdiv(end - begin, TILE)
+    within = tile - (tl.cumsum(tiles) - tiles)
+    is_own = (within >= 0) & (within < tiles)
+    first, past = tl.sum(tl.where(is_own, begin + within * TILE, 0)), tl.sum(tl.where(is_own, end, 0))
+    return tl.max(tl.where(is_own, slot, -1)), first, past
+
+
 @triton.jit(
     do_not_specialize=["tokens", "row_length", "stack", "slot_count", "capacity", "spacing", "scanned"]
 )
 def lora_fused_lay_out(
-    slots_ptr: tl.tensor, order_ptr: tl.tensor, places_ptr: tl.tensor, ranges_ptr: tl.tensor,
+    slots_ptr: tl.tensor, bounds_ptr: tl.tensor, places_ptr: tl.tensor, ranges_ptr: tl.tensor,
     sources: tl.tuple, ranks: tl.tuple, tokens: tl.tensor, row_length: tl.tensor, stack: tl.tensor,
     slot_count: tl.tensor, capacity: tl.tensor, spacing: tl.tensor, scanned: tl.tensor,
     SIBLINGS: tl.constexpr, WIDE: tl.constexpr, SLOTS: tl.constexpr, SCAN: tl.constexpr,
@@ -55,7 +84,8 @@ def lora_fused_lay_out(
 ) -> None:  # fmt: skip
     """Gives the slots in use their columns, at least `spacing` apart. Each program does so for its own tile.
 
-    In use are the slots that the first `scanned` entries name, or all if that is 0.
+    In use are the slots that the first `scanned` entries name, or all if that is 0. With `bounds`, tokens are
+    sorted, and those slots are in use that have a run.
     """
     take_turn(OVERLAP)
     tile, slot = tl.program_id(0), tl.arange(0, SLOTS)
@@ -63,25 +93,34 @@ def lora_fused_lay_out(
     for sibling in tl.static_range(SIBLINGS):
         entry = entry_of(sibling, existing, len(sources) // SIBLINGS)
         rank = tl.maximum(rank, rank_of(sources, ranks, entry, existing, WIDE))
-    position = tile * TILE + tl.arange(0, TILE)
-    row = token_at(order_ptr, position, position < tokens, row_length) // row_length
-    lowest, highest = tl.full((TILE,), SLOTS, tl.int32), tl.full((TILE,), -1, tl.int32)
-    for layer in range(stack):
-        own = slot_at(slots_ptr, row * stack + layer, position < tokens, slot_count)
-        lowest, highest = tl.minimum(lowest, tl.where(own < 0, SLOTS, own)), tl.maximum(highest, own)
-    is_named = tl.zeros((SLOTS,), tl.int32) + (scanned == 0).to(tl.int32)
-    for first in range(0, scanned, SCAN):
-        index = first + tl.arange(0, SCAN)[None, :]
-        is_named |= tl.max((tl.load(slots_ptr + index, index < scanned, -1) == slot[:, None]).to(tl.int32), 1)
+    own_range = ranges_ptr + tile * FIELDS
+    if bounds_ptr is None:
+        token = tile * TILE + tl.arange(0, TILE)
+        lowest, highest = tl.full((TILE,), SLOTS, tl.int32), tl.full((TILE,), -1, tl.int32)
+        for layer in range(stack):
+            own = slot_at(slots_ptr, token // row_length * stack + layer, token < tokens, slot_count)
+            lowest, highest = tl.minimum(lowest, tl.where(own < 0, SLOTS, own)), tl.maximum(highest, own)
+        is_here = (tl.min(lowest) <= slot) & (slot <= tl.max(highest))
+        is_named = tl.zeros((SLOTS,), tl.int32) + (scanned == 0).to(tl.int32)
+        for first in range(0, scanned, SCAN):
+            index = first + tl.arange(0, SCAN)[None, :]
+            named = tl.load(slots_ptr + index, index < scanned, -1)
+            is_named |= tl.max((named == slot[:, None]).to(tl.int32), 1)
+    else:
+        own_slot, first, past = _tile_in_runs(bounds_ptr, tile, tokens, row_length, slot_count, SLOTS)
+        tl.store(own_range + FIRST, first)
+        tl.store(own_range + PAST, past)
+        is_here, run = slot == own_slot, bounds_ptr + slot
+        is_named = (tl.load(run, existing >= 0, 0) < tl.load(run + 1, existing >= 0, 0)).to(tl.int32)
 
     is_used = (rank > 0).to(tl.int32) * is_named
     width = tl.cdiv(rank, GRANULE) * GRANULE * is_used
     room = tl.maximum(width, spacing) * is_used
     start = tl.cumsum(room) - room
-    is_here = (width > 0) & (tl.min(lowest) <= slot) & (slot <= tl.max(highest))
+    is_here &= width > 0
     high = tl.max(tl.where(is_here, start + width, 0))
-    tl.store(ranges_ptr + tile * 2, tl.min(tl.where(is_here, start, high)))
-    tl.store(ranges_ptr + tile * 2 + 1, high)
+    tl.store(own_range + LOW, tl.min(tl.where(is_here, start, high)))
+    tl.store(own_range + HIGH, high)
     if tile == 0:
         place, count = tl.cumsum(is_used) - 1, tl.sum(is_used)
         # A step of the GEMM may reach past an adapter's end, and must find finite values there.

@@ -1,16 +1,15 @@
 """The two halves of the wide adapter (`packing_kernels.py`), for tiles of many tokens.
 
 A backward pass uses them too, with A and B exchanged. The rank-sized products are lows[sibling, token,
-window], where a column lies at its number modulo the window. With an `order`, a tile's adapters share the
-window, and a token reads and writes only its own columns. Sums across programs are left as parts, added in a
-fixed order.
+window], where a column lies at its number modulo the window. Sums across programs are left as parts, added in
+a fixed order.
 """
 
 import triton
 import triton.language as tl
 
-from ...gpu.tiles import awaited, pick, sibling_of, slot_at, take_turn, token_at
-from .packing_kernels import GRANULE, STEP, columns_of, range_of, rounded
+from ...gpu.tiles import awaited, pick, sibling_of, slot_at, take_turn
+from .packing_kernels import GRANULE, STEP, block_of_tokens, columns_of, rounded
 from .sources import entry_of, gated
 
 _ROUNDS = tl.constexpr(7)  # the fewest with which Philox passes BigCrush
@@ -48,17 +47,9 @@ def in_window(column: tl.tensor, window: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _tile_of_tokens(
-    order_ptr: tl.tensor, tile: tl.tensor, tokens: tl.tensor, row_length: tl.tensor, BLOCK_T: tl.constexpr
-) -> tl.tuple:
-    position = tile * BLOCK_T + tl.arange(0, BLOCK_T)
-    return token_at(order_ptr, position, position < tokens, row_length).to(tl.int64), position < tokens
-
-
-@triton.jit
 def _store_lows(
     low: tl.tensor, sibling: tl.tensor, token: tl.tensor, inside: tl.tensor, column: tl.tensor,
-    live: tl.tensor, lows_ptr: tl.tensor, ungated_ptr: tl.tensor, slots_ptr: tl.tensor, order_ptr: tl.tensor,
+    live: tl.tensor, lows_ptr: tl.tensor, ungated_ptr: tl.tensor, slots_ptr: tl.tensor,
     strengths_ptr: tl.tensor, places_ptr: tl.tensor, gate_ptrs: tl.tuple, gate_strides: tl.tuple,
     ranks: tl.tuple, starts: tl.tuple, gate_row_length: tl.tensor, tokens: tl.tensor, row_length: tl.tensor,
     stack: tl.tensor, slot_count: tl.tensor, window: tl.tensor, SIBLINGS: tl.constexpr,
@@ -75,8 +66,6 @@ def _store_lows(
             strength = 1.0 if strengths_ptr is None else tl.load(strengths_ptr + index, inside, 0.0)
             factor += tl.where((own_start <= column) & (column < own_end), strength, 0.0)
         low = tl.where(factor == 0, 0.0, low * factor)
-        if order_ptr is not None:
-            mask &= factor != 0
     offsets = (tl.cast(sibling, tl.int64) * tokens + token) * window + at
     if ungated_ptr is not None:
         tl.store(ungated_ptr + offsets, low, mask)
@@ -128,8 +117,9 @@ def lora_fused_tile_shrink(
     program = tl.program_id(0)
     worker, part, tile = program % workers, program // workers % parts, program // workers // parts
     own, split = sibling_of(part, widths, len(widths) // JOINED, span)
-    token, inside = _tile_of_tokens(order_ptr, tile, tokens, row_length, BLOCK_T)
-    low, high = range_of(ranges_ptr, tile * BLOCK_T, capacity)
+    token, inside, low, high = block_of_tokens(
+        order_ptr, ranges_ptr, tile, tokens, row_length, capacity, BLOCK_T
+    )
     rows = pick(input_ptrs, own) + token[:, None] * pick(input_strides, own)
     first, stop = split * span, tl.minimum((split + 1) * span, pick(widths, own))
     seed = 0 if seed_ptr is None else tl.load(seed_ptr)
@@ -156,7 +146,7 @@ def lora_fused_tile_shrink(
             sibling = sibling[None, :]
         if parts_ptr is None:
             _store_lows(
-                product, sibling, token, inside, column, live, lows_ptr, ungated_ptr, slots_ptr, order_ptr,
+                product, sibling, token, inside, column, live, lows_ptr, ungated_ptr, slots_ptr,
                 strengths_ptr, places_ptr, gate_ptrs, gate_strides, ranks, starts, gate_row_length, tokens,
                 row_length, stack, slot_count, window, len(widths), HAS_GATE, LOWS_PRECISION,
             )  # fmt: skip
@@ -185,8 +175,9 @@ def lora_fused_sum_lows(
     take_turn(OVERLAP)
     program, siblings = tl.program_id(0), len(widths)
     worker, sibling, tile = program % workers, program // workers % siblings, program // workers // siblings
-    token, inside = _tile_of_tokens(order_ptr, tile, tokens, row_length, BLOCK_T)
-    low, high = range_of(ranges_ptr, tile * BLOCK_T, capacity)
+    token, inside, low, high = block_of_tokens(
+        order_ptr, ranges_ptr, tile, tokens, row_length, capacity, BLOCK_T
+    )
     first = 0
     for i in tl.static_range(len(widths) - 1):
         first += tl.where(i < sibling, tl.cdiv(widths[i], span), 0)
@@ -200,31 +191,30 @@ def lora_fused_sum_lows(
         )  # fmt: skip
         _store_lows(
             product, sibling, token, inside, column, column < high, lows_ptr, ungated_ptr, slots_ptr,
-            order_ptr, strengths_ptr, places_ptr, gate_ptrs, gate_strides, ranks, starts, gate_row_length,
+            strengths_ptr, places_ptr, gate_ptrs, gate_strides, ranks, starts, gate_row_length,
             tokens, row_length, stack, slot_count, window, len(widths), HAS_GATE, LOWS_PRECISION,
         )  # fmt: skip
     if ranges_ptr is not None and order_ptr is None:
         _clear_rest_of_step(lows_ptr, sibling, token, inside & (worker == 0), low, high, tokens, window)
 
 
-@triton.jit(do_not_specialize=[*_COUNTS, "tiles"])
+@triton.jit(do_not_specialize=["tokens", "row_length", "tiles"])
 def lora_fused_tile_expand(
     out_ptrs: tl.tuple, addend_ptrs: tl.tuple, bias_ptrs: tl.tuple, lows_ptr: tl.tensor,
-    packed_ptr: tl.tensor, slots_ptr: tl.tensor, order_ptr: tl.tensor, places_ptr: tl.tensor,
-    ranges_ptr: tl.tensor, seed_ptr: tl.tensor, thresholds: tl.tuple, widths: tl.tuple, offsets: tl.tuple,
-    total: tl.tensor, tokens: tl.tensor, row_length: tl.tensor, slot_count: tl.tensor, capacity: tl.tensor,
-    window: tl.tensor, tiles: tl.tensor, HAS_BIAS: tl.constexpr, IS_A: tl.constexpr, PRECISION: tl.constexpr,
-    BLOCK_T: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
+    packed_ptr: tl.tensor, order_ptr: tl.tensor, ranges_ptr: tl.tensor, seed_ptr: tl.tensor,
+    thresholds: tl.tuple, widths: tl.tuple, offsets: tl.tuple, total: tl.tensor, tokens: tl.tensor,
+    row_length: tl.tensor, capacity: tl.tensor, window: tl.tensor, tiles: tl.tensor,
+    HAS_BIAS: tl.constexpr, IS_A: tl.constexpr, PRECISION: tl.constexpr, BLOCK_T: tl.constexpr,
+    BLOCK_N: tl.constexpr, BLOCK_R: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """out = addend + bias + (low @ matrix) * mask. Each B has an output of its own, and the As share one."""
     take_turn(OVERLAP)
     own, across = sibling_of(tl.program_id(0) % tiles, widths, len(out_ptrs), BLOCK_N)
-    token, inside = _tile_of_tokens(order_ptr, tl.program_id(0) // tiles, tokens, row_length, BLOCK_T)
-    low, high = range_of(ranges_ptr, tl.program_id(0) // tiles * BLOCK_T, capacity)
+    token, inside, low, high = block_of_tokens(
+        order_ptr, ranges_ptr, tl.program_id(0) // tiles, tokens, row_length, capacity, BLOCK_T
+    )
     width, n = pick(widths, own), across * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     targets, mask = token[:, None] * width + n, inside[:, None] & (n < width)
-    if order_ptr is not None:
-        start, end = columns_of(places_ptr, slot_at(slots_ptr, token // row_length, inside, slot_count))
     out = tl.zeros((BLOCK_T, BLOCK_N), tl.float32)
     for i in tl.static_range(len(widths) // len(out_ptrs)):
         rows = lows_ptr + (tl.cast(own + i, tl.int64) * tokens + token[:, None]) * window
@@ -234,12 +224,9 @@ def lora_fused_tile_expand(
             column = low + block * BLOCK_R + tl.arange(0, BLOCK_R)
             live, across_rank = column < high, column[:, None].to(tl.int64)
             lows = tl.load(rows + in_window(column, window)[None, :], inside[:, None] & live[None, :], 0.0)
-            if order_ptr is not None:
-                is_own = (start[:, None] <= column[None, :]) & (column[None, :] < end[:, None])
-                lows = tl.where(is_own, lows, tl.zeros_like(lows))
             matrix = packed_ptr + (across_rank * total + wide if IS_A else wide * capacity + across_rank)
             values = tl.load(matrix, live[:, None] & (n < width), 0.0)
-            product = awaited(tl.dot(lows, values, product, input_precision=PRECISION), order_ptr is not None)
+            product = tl.dot(lows, values, product, input_precision=PRECISION)
         if seed_ptr is None:
             out = product
         else:

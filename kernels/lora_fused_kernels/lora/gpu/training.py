@@ -6,13 +6,13 @@ from typing import NamedTuple, TypeVar
 from torch import Tensor
 
 from ...gpu.hardware import Hardware, dot_precision, hardware
-from ...gpu.launching import kinds_of, run_planned
-from ..factors import Dtypes, Factors, Gradients, Needs
+from ...gpu.launching import kinds_of, remembered, run_planned
+from ..factors import Dtypes, Factors, Gradients, Needs, Routing
 from ..four_bits import FourBits
 from . import tuning
 from .four_bits import unpacked
 from .many_tokens import Base, Expand, Gradient, Shrink, with_dense_rows
-from .wide_adapter import Columns, Matrices
+from .wide_adapter import Columns, Layout, Matrices
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,41 +25,58 @@ def _planned(
     return run_planned((kind, like.device, dtypes, dot_precision(card, dtypes.out)), card, plan, run)
 
 
+def lay_out(
+    places: Tensor, ranges: Tensor, slots: Tensor, bounds: Tensor, tokens: int, room: int, window: int
+) -> None:
+    def plan() -> Columns:
+        banks = Matrices(True, widths=(0,), ranks=(room,), slot_count=len(bounds) - 1, strides=None)
+        return Columns(banks, tokens, slots, window, slots.device, hardware(slots.device))
+
+    columns = remembered((lay_out, kinds_of((slots, bounds)), slots.device, tokens, room, window), plan)
+    columns.fill(places, ranges, [slots], slots, bounds)  # the kernel reads no bank
+
+
+def _layout(routing: Routing, columns: Columns) -> Layout:
+    return Layout(
+        routing.slots, routing.order if columns.is_sorted else None, None, routing.places, routing.ranges
+    )
+
+
 def shrink(
-    x: Tensor, a: Sequence[Tensor], slots: Tensor | None, order: Tensor | None, factors: Factors,
-    dtypes: Dtypes, window: int, ungated: Tensor | None,
+    x: Tensor, a: Sequence[Tensor], routing: Routing, factors: Factors, dtypes: Dtypes, window: int,
+    ungated: Tensor | None,
 ) -> Tensor:  # fmt: skip
     """It also fills `ungated`, with the products before their gates."""
     x = with_dense_rows(x)
 
     def plan(card: Hardware) -> tuple[Columns, Shrink]:
         matrices = Matrices.of(a, True, len(a))
-        columns = Columns(matrices, len(x), slots, window, x.device, card)
+        columns = Columns(matrices, len(x), routing.slots, window, x.device, card)
         return columns, Shrink([x], matrices, columns, factors, dtypes)
 
     def run(planned: tuple[Columns, Shrink]) -> Tensor:
-        return planned[1]([x], a, planned[0].lay_out(a, slots, order), factors, ungated)
+        return planned[1]([x], a, _layout(routing, planned[0]), factors, ungated)
 
-    kinds = kinds_of((x, slots, order, ungated, factors.seed, *a, *factors.gates))
+    kinds = kinds_of((x, *routing, ungated, factors.seed, *a, *factors.gates))
     return _planned((shrink, kinds, window, *factors.rates), x, dtypes, plan, run)
 
 
 def expand(
-    base: Base, stored: FourBits, lows: Tensor, b: Sequence[Tensor], slots: Tensor | None,
-    order: Tensor | None, factors: Factors, dtypes: Dtypes,
+    base: Base, stored: FourBits, lows: Tensor, b: Sequence[Tensor], routing: Routing, factors: Factors,
+    dtypes: Dtypes,
 ) -> list[Tensor]:  # fmt: skip
     if stored.codes:
         base = base._replace(weights=unpacked(base.weights, stored, base.inputs[0], hardware(lows.device)))
 
     def plan(card: Hardware) -> tuple[Columns, Expand]:
         matrices = Matrices.of(b, False, len(b))
-        columns = Columns(matrices, lows.shape[1], slots, lows.shape[2], lows.device, card)
+        columns = Columns(matrices, lows.shape[1], routing.slots, lows.shape[2], lows.device, card)
         return columns, Expand(base, matrices, columns, factors, dtypes, dtypes.out)
 
     def run(planned: tuple[Columns, Expand]) -> list[Tensor]:
-        return planned[1](base, lows, b, planned[0].lay_out(b, slots, order), factors)
+        return planned[1](base, lows, b, _layout(routing, planned[0]), factors)
 
-    kinds = kinds_of((lows, slots, order, *b, *base.inputs, *base.weights, *base.biases, *base.addends))
+    kinds = kinds_of((lows, *routing, *b, *base.inputs, *base.weights, *base.biases, *base.addends))
     return _planned((expand, kinds, len(base.weights)), lows, dtypes, plan, run)
 
 
@@ -72,15 +89,13 @@ class Saved(NamedTuple):
     weights: Sequence[Tensor]
     a: Sequence[Tensor]
     b: Sequence[Tensor]
-    slots: Tensor | None
-    order: Tensor | None
-    bounds: Tensor | None
+    routing: Routing
 
 
 class _Backward:
     def __init__(self, s: Saved, factors: Factors, dtypes: Dtypes, needs: Needs, card: Hardware) -> None:
         a, b, siblings = Matrices.of(s.a, True, len(s.a)), Matrices.of(s.b, False, len(s.b)), len(s.a)
-        self._columns = Columns(a, len(s.x), s.slots, s.lows.shape[2], s.x.device, card)
+        self._columns = Columns(a, len(s.x), s.routing.slots, s.lows.shape[2], s.x.device, card)
         common, goes_on = (self._columns, factors, dtypes), needs.x or needs.a or needs.gates
         is_joint = goes_on and needs.b and self._columns.window <= tuning.MOST_JOINT_RANK
         self._of_b = Gradient(s.grads, b, *common, shrinks=is_joint) if needs.b else None
@@ -89,8 +104,8 @@ class _Backward:
         self._of_x = Expand(Base(s.grads, s.weights), a, *common, s.x.dtype) if needs.x else None
 
     def __call__(self, s: Saved, factors: Factors, found: Gradients) -> Gradients:
-        layout, low_grads = self._columns.lay_out(s.a, s.slots, s.order), None
-        routing = (s.order, s.bounds, layout, factors)
+        layout, low_grads = _layout(s.routing, self._columns), None
+        routing = (s.routing.order, s.routing.bounds, layout, factors)
         if self._of_b:
             low_grads = self._of_b(s.grads, s.lows, s.b, *routing, found.b, found.ungated)
         if self._shrink:
@@ -110,7 +125,7 @@ def backward(
     if stored.codes and needs.x:
         s = s._replace(weights=unpacked(s.weights, stored, s.x, hardware(s.x.device)))
     s = s._replace(x=with_dense_rows(s.x), grads=list(map(with_dense_rows, s.grads)))
-    tensors = (s.lows, s.x, s.slots, s.order, s.bounds, factors.seed, *s.grads, *s.a, *s.b, *factors.gates)
+    tensors = (s.lows, s.x, *s.routing, factors.seed, *s.grads, *s.a, *s.b, *factors.gates)
     kind = (backward, kinds_of((*tensors, *s.weights)), len(s.a), needs, *factors.rates)
     return _planned(
         kind,

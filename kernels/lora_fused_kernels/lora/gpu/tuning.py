@@ -16,8 +16,7 @@ from . import by_library
 from .wide_adapter import Columns
 
 GEMM_WIDTH = 256
-# Tokens that are sorted by slot are seldom spread evenly: a tile may hold many slots, and a slot many tiles.
-SORTED_WORKERS, SORTED_CHUNK = 4, 1024
+SORTED_CHUNK = 1024  # tokens that are sorted by slot are seldom spread evenly, and one slot may have most
 _DEEP = 2048  # past this, a sum takes longer than the launches around it
 MOST_PARTS = 2**23  # numbers in the parts of a shrink
 MOST_JOINT_RANK = 32  # past it, the parts of a backward shrink are as large as the gradient that they spare
@@ -136,7 +135,7 @@ class _Share(NamedTuple):
 
 def _share_of_many_groups(tokens: int, gemm: Tiles | None, card: Hardware) -> _Share:
     """They fill the chip by themselves, as experts do, so each makes its own shrink."""
-    tiles = Tiles(16, 128, 128, 4, 3) if gemm else Tiles(16, 128, 128, 2, 4)
+    tiles = Tiles(16, 128, 128, 4, 3) if gemm else Tiles(16, 256, 256, 2, 3)
     tiles = tiles if tokens <= 512 else Tiles(TILE_TOKENS, 128, 128, 4, 4)
     return _Share(tiles, (2 if gemm else 4) * card.processors, 0)
 
@@ -271,10 +270,9 @@ class TilePlan(NamedTuple):
 
 def plan_shrink(columns: Columns, joined: int, input_size: int, matrix_size: int, drops: bool) -> TilePlan:
     """The tiles' width is along the rank. Tokens with unlike adapters need several adapters' columns."""
-    block_r = min(
-        block_for(min(columns.capacity, columns.own * (4 if columns.is_mixed else 1)) * joined), 128
-    )
-    if drops or columns.is_sorted:
+    adapters = 4 if columns.is_mixed and not columns.is_sorted else 1
+    block_r = min(block_for(min(columns.capacity, columns.own * adapters) * joined), 128)
+    if drops:
         tiles, waves = Tiles(64, block_r, 64, 4, 4), 4 if block_r <= 32 else 2
     elif block_r * matrix_size <= 128:
         tiles, waves = Tiles(64, block_r, 128, 4, 5), 1

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...gpu.hardware import TRITON_DTYPES, Hardware, ceil_div, power_of_two
+from ...gpu.hardware import TRITON_DTYPES, Hardware, block_for, ceil_div, power_of_two
 from ...gpu.launching import Launcher
-from ..columns import TILE, padded
+from ..columns import FIELDS, STEP, TILE, padded
 from ..problem import Projection
 from . import packing_kernels as kernels
 from .operands import strides_of
@@ -81,6 +81,7 @@ class Columns:
         self.siblings, self.slot_count = len(matrices.widths), matrices.slot_count
         self.is_routed, self.room = slots is not None, padded(max(matrices.ranks))
         self.starts: tuple[int, ...] | None = None
+        self.positions = tokens  # with the gaps that sorted tokens leave in their tiles
         if slots is None:
             count = self.most_used = self.stack = self.slot_count
             widths = [padded(max(matrices.ranks[slot::count])) for slot in range(count)]
@@ -95,6 +96,9 @@ class Columns:
         needed = self.most_used * self.room
         self.window = window or (needed if self.is_mixed or self.stack > 1 else self.room)
         self.capacity, self.is_sorted = max(needed, self.window), self.is_mixed and self.window < needed
+        if self.is_sorted:
+            runs = min(self.slot_count + 2, len(slots))
+            self.positions = (runs + (tokens - runs) // TILE) * TILE
         # With one adapter to a tile, each is put at the window's start.
         self._numbers = (
             matrices.ranks, tokens, self.row_length, self.stack, self.slot_count, self.capacity,
@@ -103,31 +107,42 @@ class Columns:
         )  # fmt: skip
         block = max(power_of_two(self.slot_count), 32)
         self._lay_out = self.launcher(
-            kernels.lora_fused_lay_out, ceil_div(tokens, TILE), SIBLINGS=self.siblings, WIDE=matrices.wide,
-            SLOTS=block, SCAN=max(1024 // block, 1),
+            kernels.lora_fused_lay_out, ceil_div(self.positions, TILE), SIBLINGS=self.siblings,
+            WIDE=matrices.wide, SLOTS=block, SCAN=max(1024 // block, 1),
         )  # fmt: skip
 
     def launcher(self, kernel: Any, programs: int, **options: Any) -> Launcher:
         overlap = self.card.dependent_launch
         return Launcher(kernel, programs, self.device, OVERLAP=overlap, launch_pdl=overlap, **options)
 
-    def lay_out(
-        self, sources: Sequence[Tensor], slots: Tensor | None, order: Tensor | None,
-        strengths: Tensor | None = None,
-    ) -> Layout:  # fmt: skip
+    @property
+    def meets_others(self) -> bool:
+        """Whether a token may be multiplied by columns that it does not use."""
+        if not self.is_routed or self.is_sorted:
+            return False
+        if self.row_length == self.tokens:  # a lone row uses all that is packed
+            return self.stack > _MOST_TO_SCAN
+        is_one_adapter = not self.is_mixed and self.stack == 1 and self.window == self.room
+        return (
+            not is_one_adapter or self.room % min(block_for(self.room), STEP) != 0
+        )  # the GEMM takes whole steps
+
+    def fill(
+        self, places: Tensor, ranges: Tensor, sources: Sequence[Tensor], slots: Tensor, bounds: Tensor | None
+    ) -> None:
+        self._lay_out(
+            slots, bounds if self.is_sorted else None, places, ranges, tuple(sources), *self._numbers
+        )
+
+    def lay_out(self, sources: Sequence[Tensor], slots: Tensor | None, strengths: Tensor | None) -> Layout:
+        """For tokens in their own order."""
         if slots is None:
             return Layout()
-        layout = Layout(
-            slots.contiguous(),
-            order if self.is_sorted else None,
-            None if strengths is None else strengths.contiguous(),
-            places=slots.new_empty((self.slot_count + 1, kernels.FIELDS.value)),
-            ranges=slots.new_empty((ceil_div(self.tokens, TILE), 2)),
-        )
-        self._lay_out(
-            layout.slots, layout.order, layout.places, layout.ranges, tuple(sources), *self._numbers
-        )
-        return layout
+        slots, strengths = slots.contiguous(), None if strengths is None else strengths.contiguous()
+        places = slots.new_empty((self.slot_count + 1, FIELDS))
+        ranges = slots.new_empty((ceil_div(self.tokens, TILE), FIELDS))
+        self.fill(places, ranges, sources, slots, None)
+        return Layout(slots, None, strengths, places, ranges)
 
 
 class Packing:
@@ -142,11 +157,7 @@ class Packing:
             dtype,
             (terms * capacity, total) if matrices.is_a else (terms * total, capacity),
         )
-        # A lone row uses all that is packed, so a NaN may stay where it is.
-        packs_others = columns.is_routed and (
-            columns.row_length < columns.tokens or columns.stack > _MOST_TO_SCAN
-        )
-        self._flags = (columns.most_used, total) if is_last and packs_others else None
+        self._flags = (columns.most_used, total) if is_last and columns.meets_others else None
         block_r = 16 if columns.room == 16 else 32
         block_n = 2048 // block_r
         tiles = matrices.tiles(block_n)
