@@ -27,7 +27,11 @@ def launch_embeddings_and_merges():
     lookup.lookup([table, table], [64, 64], 64, tokens.long(), None, tokens[:64], table.dtype)
     lookup.lookup([table, bank], [64, 128], 192, tokens, tokens, None, table.dtype)
     gradient.sum_rows(x, tokens, tokens, tokens, table)
-    heads.routed_linear(x, [x, x], [x[0], x[0]], tokens[:3], None, x[:, :300])
+    for own in (x, x.float()):
+        heads.routed_linear(own, [own, own], [own[0], own[0]], tokens[:3], None, x[:, :300])
+        heads.routed_linear(own[:60], [own, own], [], tokens[:3], None, x[:60, :300])
+    long = x.new_empty(4096, 4096)
+    heads.routed_linear(long, [long, long], [x[0], x[0]], tokens[:2], None, long)
 
     v, s = table.view(4, 16, 32, 128), torch.empty(4, 16, 32)
     pair, ragged = (
@@ -117,7 +121,8 @@ def test_every_kernel_builds(name):
     from lora_fused_kernels.gpu.hardware import GLUON_RELEASES
 
     has_gemm = name == "sm_90" and triton.__version__.startswith(GLUON_RELEASES)
-    kernels = {f"lora_fused_{kernel}" for kernel in (*KERNELS, *["hopper_gemm"] * has_gemm)}
+    optional = ["hopper_gemm"] * has_gemm + ["linear_by_row"] * (name in ("sm_90", "sm_100"))
+    kernels = {f"lora_fused_{kernel}" for kernel in (*KERNELS, *optional)}
     assert {build.kernel for build in builds} == kernels
     assert all(build.has_binary and build.fits(name) for build in builds), builds
     assert not [build.kernel for build in builds if build.races]

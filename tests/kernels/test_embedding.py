@@ -109,6 +109,28 @@ def test_routed_linear(backend, rows, length, width, biased):
     assert_close(*[(out, torch.autograd.grad(out, leaves, grad)) for out in (got, want)], 4e-3)
 
 
+@pytest.mark.parametrize(
+    ("length", "width", "biased"), [(128, 256, False), (300, 520, True), (2100, 264, False)]
+)
+def test_routed_linear_by_long_rows(length, width, biased, monkeypatch):
+    heads = pytest.importorskip("lora_fused_kernels.embedding.gpu.heads")
+    if DEVICE != "cpu" and not heads.hardware(torch.device(DEVICE)).dependent_launch:
+        pytest.skip("needs Hopper or later")
+    monkeypatch.setattr(heads, "_has_long_rows", lambda *_: True)
+    x, slots = randn(3 * length, 80).half()[:, :72], ints(2, 0, 2).int()
+    weights = [
+        randn(width, 72).half(),
+        torch.full((width, 72), torch.nan, device=DEVICE).half(),
+        randn(width, 72).half(),
+    ]
+    biases = [randn(width).half() for _ in range(3 * biased)]
+    want = x.view(3, length, 72).double() @ torch.stack(weights)[slots].double().mT
+    want = (want + torch.stack(biases)[slots, None] if biased else want).half()
+    got = torch.full_like(want, torch.nan)
+    heads.routed_linear(x, weights, biases, slots, None, got.flatten(0, 1))
+    assert_close(got, want, 4e-3)
+
+
 def test_opcheck():
     base, rows, x = (t.requires_grad_() for t in (randn(6, 8), randn(2, 8), randn(3, 8)))
     tokens, quick = ints(1, 5, 1), ("test_schema", "test_autograd_registration", "test_faketensor")

@@ -60,6 +60,11 @@ def fit(tiles: Tiles, bytes_per_depth: int, budget: int) -> Tiles:
     return tiles
 
 
+def suits_tma(tensor: torch.Tensor) -> bool:
+    is_aligned = tensor.data_ptr() % 16 == tensor.stride(0) * tensor.itemsize % 16 == 0
+    return is_aligned and tensor.stride(1) == 1 and tensor.stride(0) >= tensor.shape[1] and len(tensor) > 1
+
+
 def dot_precision(card: Hardware, out_dtype: torch.dtype) -> str:
     """How float32 operands are multiplied: finely enough that the output's own rounding dominates."""
     if not card.tf32:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...gpu.hardware import ceil_div, dot_precision, power_of_two
+from ...gpu.hardware import ceil_div, dot_precision, power_of_two, suits_tma
 from ...library import HALF_DTYPES
 from ..factors import Dtypes, Factors
 from ..problem import Projection
@@ -123,11 +123,6 @@ class Base(NamedTuple):
     addends: Sequence[Tensor] = ()
 
 
-def _suits_tma(tensor: Tensor) -> bool:
-    is_aligned = tensor.data_ptr() % 16 == tensor.stride(0) * tensor.itemsize % 16 == 0
-    return is_aligned and tensor.stride(1) == 1 and tensor.stride(0) >= tensor.shape[1] and len(tensor) > 1
-
-
 class Expand:
     """Forward, an output for each sibling, from its B. Backward, x's gradient, from all the As."""
 
@@ -165,7 +160,7 @@ class Expand:
             return False
         operands = (*base.inputs, *base.weights)
         are_alike = self._out_dtype in HALF_DTYPES and all(t.dtype == self._out_dtype for t in operands)
-        return are_alike and all(map(_suits_tma, operands)) and not any(n % 8 for _, n in self._shapes)
+        return are_alike and all(map(suits_tma, operands)) and not any(n % 8 for _, n in self._shapes)
 
     def __call__(
         self, base: Base, lows: Tensor, sources: Sequence[Tensor], layout: Layout, factors: Factors
