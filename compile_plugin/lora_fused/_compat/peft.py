@@ -17,8 +17,8 @@ with importing("peft"):
     from peft.utils.other import TrainableTokensWrapper as TokensWrapper
 
 NO_ADAPTER = "__base__"
-DISABLED = "_disable_adapters"
-SWITCHES = ("_active_adapter", DISABLED, "merged_adapters")  # a layer's attributes
+ACTIVE, DISABLED = "_active_adapter", "_disable_adapters"
+SWITCHES = (ACTIVE, DISABLED, "merged_adapters")  # a layer's attributes
 
 
 def check(module: nn.Module) -> None:

@@ -264,7 +264,7 @@ class Inventory:
             str([*map(vars(layer).get, peft.SWITCHES)]),
         )
         self._is_stale |= switches != state.switches or isinstance(layer, peft.Wrapper)
-        state.switches = switches
+        state.switches, state.switched = switches, None  # which would keep a deleted adapter alive
         state.ready.clear()
 
     @bookkeeping()

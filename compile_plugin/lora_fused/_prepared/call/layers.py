@@ -17,6 +17,7 @@ from ..kinds.rows import RowError, Rows, Unit
 from ..subclassing import Mixin, extend, plain_class, restore, state_of
 from .mix import Mix, columns, is_weighted, only, repeated
 from .routing import Routing, Shared, TracedState
+from .switching import Switched
 
 
 class Settings(NamedTuple):
@@ -58,6 +59,7 @@ class LayerState(TracedState):
         """Let go of all that is stored. The next call reads the layer anew."""
         self.kind, self.usual, self.operands = kind_of(self.layer)(self.layer), None, None
         self.settings: Settings | None = None
+        self.switched: Switched | None = None
         self.made_of: dict[str, tuple[object, ...]] = {}
         self.slot_of: dict[str, int] = {}  # of the adapters that its kind holds
         self.ready: set[int] = set()  # the slots for which the usual operands hold
@@ -201,6 +203,21 @@ def _noticed(plain: Callable[..., object]) -> Callable[..., object]:
     return method
 
 
+def _unless_repeated(plain: Any) -> Callable[..., None]:
+    @functools.wraps(plain)
+    def set_adapter(self: Any, adapter_names: object, *args: object, **kwargs: object) -> None:
+        state = self._lora_fused
+        if args or kwargs or torch.compiler.is_compiling() or adapter_names != self.active_adapters:
+            plain(self, adapter_names, *args, **kwargs)
+        elif state.switched and state.switched.holds_for(adapter_names):
+            vars(self)[peft.ACTIVE] = adapter_names
+        else:
+            plain(self, adapter_names)
+            state.switched = Switched.of(self)
+
+    return set_adapter
+
+
 def _noticed_methods(plain: type[nn.Module]) -> dict[str, object]:
     names = (
         "update_layer",
@@ -208,7 +225,12 @@ def _noticed_methods(plain: type[nn.Module]) -> dict[str, object]:
         "delete_adapter",
         *("merge", "unmerge") * (not peft.merges_in_its_forward(plain)),
     )
-    return {name: _noticed(getattr(plain, name)) for name in names if hasattr(plain, name)}
+    methods: dict[str, object] = {
+        name: _noticed(getattr(plain, name)) for name in names if hasattr(plain, name)
+    }
+    if getattr(plain, "set_adapter", None) is peft.TunerLayer.set_adapter:
+        methods["set_adapter"] = _unless_repeated(peft.TunerLayer.set_adapter)
+    return methods
 
 
 def adopt(layer: nn.Module, path: str, shared: Shared) -> LayerState:

@@ -1,0 +1,29 @@
+"""Sparing a layer a `set_adapter` that would change nothing, as diffusers' does for each new strength."""
+
+import operator
+from typing import NamedTuple
+
+from ..._compat import eager, peft
+from ..store.watch import Snapshot
+
+_TRAINING, _REQUIRES_GRAD = map(operator.attrgetter, ("training", "requires_grad"))
+
+
+class Switched(NamedTuple):
+    """What the last `set_adapter` was given, and the flags that it left on modules and parameters."""
+
+    names: list[str]
+    seen: Snapshot
+
+    @staticmethod
+    def of(layer: peft.LoraLayer) -> "Switched":
+        seen = Snapshot()
+        for module in layer.modules():
+            seen.value(module, _TRAINING)
+            seen.dicts(eager.children_of(module), eager.parameters_of(module))
+        for parameter in layer.parameters():
+            seen.value(parameter, _REQUIRES_GRAD)
+        return Switched([*layer.active_adapters], seen)
+
+    def holds_for(self, names: object) -> bool:
+        return names == self.names and self.seen.holds()
