@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
+from transformers import DynamicCache
 
 import lora_fused
 from graph_runs import no_compile
 from peft_models import alone, llama, mixture, small, twins
-from support import DEVICE, LENIENT, assert_close, needs_compiled_checkpoints, randint
+from support import DEVICE, LENIENT, assert_close, needs_compiled_checkpoints, needs_gpu, randint
 
 NAMES = ["a1", "__base__", "a0"]
 KINDS = {
@@ -110,3 +111,19 @@ def test_a_list_that_fits_nothing_gives_both_counts():
         fast(**packed([2, 2, 2]), adapter_names=["a0", "a1"])
     with pytest.raises(ValueError, match=r"batch size \(1\), got 3"):
         fast.generate(**packed([2, 2, 2]), adapter_names=NAMES, max_new_tokens=1)
+    with pytest.raises(ValueError, match="cu_seq_lens_q to end at the 6 tokens"):
+        fast(
+            **packed([2, 4]), cu_seq_lens_q=torch.tensor([0, 2, 5], device=DEVICE), adapter_names=["a0", "a1"]
+        )
+
+
+@needs_gpu
+@torch.no_grad()
+@pytest.mark.parametrize("has_cache", [False, True])
+def test_a_wrong_list_is_found_while_the_gpu_is_behind(has_cache):
+    fast, batch, cache = lora_fused.prepare(small()), packed([2, 2, 2]), DynamicCache()
+    fast(**batch, adapter_names=NAMES)
+    torch.cuda._sleep(10**9)
+    with pytest.raises(ValueError, match=r"packed sequences \(3\), got 2"):
+        fast(**batch, past_key_values=cache if has_cache else None, adapter_names=["a0", "a1"])
+    assert cache.get_seq_length() == 0

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from transformers import Cache
 
 from ... import _recompiles
 from ..._compat import cuda_graphs, eager, frames, peft
@@ -21,8 +22,9 @@ from ..subclassing import plain_forward
 from . import caches, notices, router
 from .inventory import Inventory
 from .layers import LayerState, Refused
-from .mix import Mix, batch_size, names_in, read_call, repeated
+from .mix import Mix, Packed, batch_size, names_in, read_call, repeated
 from .ownership import Ownership, new_turn
+from .packing import Packing
 from .routing import Routing, in_force
 from .runner import Purpose, Runner, with_our_settings
 
@@ -37,7 +39,7 @@ class Call:
     inputs: Inputs
     generates: bool = False
     scale: router.Scale | None = None
-    find_owners: Callable[[], Tensor] | None = None  # of each token, where sequences are packed
+    packing: Packed | Packing | None = None
     is_settled: bool = False  # no code of the user's runs between its steps, so they share one routing
     trusted: Set[str] = frozenset()  # see `Manner`
     steps: Steps = field(default_factory=Steps)
@@ -52,7 +54,12 @@ class Call:
 
     @property
     def owners(self) -> Tensor | None:
-        return None if self.find_owners is None else self.find_owners()
+        """Of each token, where sequences are packed."""
+        return None if self.packing is None else self.packing.owners
+
+    def check_packing(self, waits: bool) -> None:
+        if isinstance(self.packing, Packing):
+            self.packing.check(waits)
 
 
 class Server(Protocol):
@@ -97,13 +104,14 @@ class Dispatcher:
                 return
             has_encoder = getattr(getattr(self.core, "config", None), "is_encoder_decoder", False)
             may_pack = not generates and not has_encoder
-            mix, find = (None, None) if names is None else read_call(names, args, kwargs, may_pack)
+            mix, packing = (None, None) if names is None else read_call(names, args, kwargs, may_pack)
             reports = [(report, len(report.graphs)) for report in listening_reports()]
             inputs = new_turn(args, kwargs) if generates and mix else (args, dict(kwargs))
-            self.calls.append(Call(mix, tracer, inputs, generates, find_owners=find))
+            self.calls.append(call := Call(mix, tracer, inputs, generates, packing=packing))
             try:
                 with _recompiles.expected(), self._enabled_for(mix):
-                    yield self.calls[-1]
+                    yield call
+                call.check_packing(waits=True)
             finally:
                 self.calls.pop()
             notices.add_to_reports(
@@ -181,7 +189,7 @@ class Dispatcher:
     ) -> object:
         """That of the core, or of its backbone."""
         gradients_last = not tracer and self.runner is not None and self.runner.gradients_last
-        repeats, is_by_row = _repeats(call, batch_size(args, kwargs)), call.find_owners is None
+        repeats, is_by_row = _repeats(call, batch_size(args, kwargs)), call.packing is None
         with self.routed(call, repeats, gradients_last, (args, kwargs)) as routing:
             if call.mix and is_by_row and not call.generates:
                 self.ownership.try_other_rows(routing, module, args, kwargs)
@@ -238,6 +246,8 @@ class Dispatcher:
     ) -> object:
         layers = cache_layers_in((*args, *kwargs.values()))
         runner, cache = self.runner, caches.condition_of(layers)
+        if call.packing is not None:  # a cache would keep what a wrong mix wrote
+            call.check_packing(waits=any(isinstance(each, Cache) for each in (*args, *kwargs.values())))
         if call.eager or (runner is None and not tracer):
             outputs = plain_forward(module)(module, *args, **kwargs)
         elif tracer or runner is None:
@@ -282,7 +292,7 @@ def _without_fused_encoders(is_wanted: bool) -> Iterator[None]:
 
 def _repeats(call: Call, rows: int | None) -> int:
     """`generate` repeats each row for its beams and returned sequences."""
-    if call.mix is None or rows is None or call.find_owners is not None:
+    if call.mix is None or rows is None or call.packing is not None:
         return 1
     if rows % len(call.mix) or rows < call.most_rows:
         raise ValueError(

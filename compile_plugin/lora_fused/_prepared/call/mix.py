@@ -1,15 +1,14 @@
 """`adapter_names`, checked: which adapters each row uses, and with what weights."""
 
-import functools
 import math
 import numbers
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..._compat.peft import NO_ADAPTER
-from .packing import sequence_of_each_token
+from .packing import Packing, wrong_length
 
 Row = tuple[tuple[str, float], ...]
 Mix = list[Row]
@@ -47,34 +46,17 @@ class Packed(NamedTuple):
 
 def read_call(
     adapter_names: object, args: Sequence[Any], kwargs: Mapping[str, Any], may_pack: bool
-) -> tuple[Mix | None, Callable[[], Tensor] | None]:
-    """Its mix, and if that must have an item for each packed sequence, what finds the owner of each token.
-
-    Finding them waits for the device, so it is left until the host has done its other work.
-    """
+) -> tuple[Mix | None, Packed | Packing | None]:
+    """Its mix, and if that must have an item for each packed sequence, what knows the owner of each token."""
     if isinstance(adapter_names, Packed):
-        return adapter_names.mix, lambda: adapter_names.owners
+        return adapter_names.mix, adapter_names
     rows = batch_size(args, kwargs)
     is_list = isinstance(adapter_names, Sequence) and not isinstance(adapter_names, str)
     if not (may_pack and rows and is_list and (count := len(adapter_names)) != rows):  # type: ignore[arg-type]
         return read_mix(adapter_names, rows), None
-    find = functools.cache(functools.partial(_owners, count, rows, dict(kwargs)))
-    if not count:
-        find()  # which raises
-    return read_mix(adapter_names, count), find
-
-
-def _owners(count: int, rows: int, kwargs: Mapping[str, Any]) -> Tensor:
-    owners = sequence_of_each_token(rows, kwargs)
-    if owners is None or (sequences := int(owners[-1, -1]) + 1) == rows:
-        raise _wrong_length(count, rows)
-    if count != sequences:
-        raise _wrong_length(count, rows, f" or the number of packed sequences ({sequences})")
-    return owners
-
-
-def _wrong_length(count: int, rows: int | None, other: str = "") -> ValueError:
-    return ValueError(f"adapter_names: expected its length to be the batch size ({rows}){other}, got {count}")
+    length = next((each.shape[1] for each in sequence_inputs(args, kwargs)), None)
+    packing = Packing(count, rows, length, kwargs)
+    return read_mix(adapter_names, count), packing
 
 
 def read_mix(adapter_names: object, rows: int | None) -> Mix | None:
@@ -82,7 +64,7 @@ def read_mix(adapter_names: object, rows: int | None) -> Mix | None:
     if isinstance(adapter_names, str) or not isinstance(adapter_names, Sequence):
         raise TypeError(f"adapter_names: expected a list with an item for each row, got {adapter_names!r}")
     if len(adapter_names) != rows and not (rows is None and adapter_names):
-        raise _wrong_length(len(adapter_names), rows)
+        raise wrong_length(len(adapter_names), rows)
     return [_read_row(item) for item in adapter_names] or None
 
 

@@ -147,7 +147,7 @@ class Ownership:
             return {}
         if owners is None:
             owners = torch.arange(len(tokens), device="cpu")[:, None].expand(tokens.shape)
-        found = media.owners_by_tower(self._config, tokens, owners, kwargs)
+        found = media.owners_by_tower(self._config, tokens, owners.cpu(), kwargs)
         return {tower: own for tower, own in found.items() if tower in towers}
 
     def spread(

@@ -57,12 +57,12 @@ class Routing(Rows):
     parts: dict[str, "Routing"] | None = None  # for the parts of the model that see other rows
 
     def spread(self, owners: Tensor, unit: Unit, sequences: tuple[Tensor, ...] = ()) -> "Routing":
-        """With a row for each of `owners`, which lie on the host and name this routing's rows."""
+        """With a row for each of `owners`, which name this routing's rows."""
         assert self.for_peft is not None
         owners = index = owners.flatten()
         if has_slots := self.slots is not NO_SLOTS:
-            device = self.slots.device
-            index = (owners.pin_memory() if device.type == "cuda" else owners).to(device, non_blocking=True)
+            uploads = self.slots.is_cuda and owners.is_cpu
+            index = (owners.pin_memory() if uploads else owners).to(self.slots.device, non_blocking=uploads)
         return replace(
             self,
             slots=self.slots[index] if has_slots else NO_SLOTS,
