@@ -194,9 +194,11 @@ def lora_fused_delta(
                 low = gated(low, gate_ptrs, GATE_STRIDES, entry, slot, gate_row, r[None, :], used, HAS_GATE)
             held = _weighed(low, used, scale, strengths_ptr, row, mine).to(EXPAND_DTYPE)
             forms: tl.constexpr = 1 if WIDE is None else sources.IS_NARROW * (1 if WIDE == NARROW else 2)
+            # Unless it is given a number of stages, Triton loads ahead only what a dot reads.
+            stages: tl.constexpr = 3 if addend_ptrs is not None and parts_ptr is None else None
             for form in tl.static_range(forms):
                 if WIDE is None or own_form == form:
-                    for step in range(start, stop):
+                    for step in tl.range(start, stop, num_stages=stages):
                         n = step * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
                         if WIDE is None:
                             mask = (r[:, None] < rank) & (n < width)
