@@ -110,13 +110,14 @@ class LinearOperands:
         if x.is_nested or x.numel() == 0 or not self.adapters.takes(x):
             return NotImplemented
         tokens, base = rows.split(layer, x), layer.base_layer(x, *args, **kwargs)
-        total = base.reshape(*tokens.shape[:2], base.shape[-1])
+        total = base if tokens is x else base.reshape(*tokens.shape[:2], base.shape[-1])
         for slots, weights in self.steps(rows, x.device):
             total = self.add(layer, total, tokens, slots, weights)
             if self.biases is not None:
                 bias = own(self.biases[0][:, None], slots) * scaled(self.biases[1], slots, weights)
                 total = total + (bias if slots.dim() == 1 else bias.sum(1))
-        return total.to(base.dtype).reshape(base.shape)
+        total = total if total.dtype == base.dtype else total.to(base.dtype)
+        return total if tokens is x else total.reshape(base.shape)
 
     def steps(self, rows: Rows, device: torch.device) -> Steps:
         return self.adapters.steps(rows, device)

@@ -59,6 +59,8 @@ class Rows:
     def split(self, layer: nn.Module, x: Tensor) -> Tensor:
         """[rows, tokens] for tokens, and [rows, tokens, features] for activations."""
         count = self.slots.shape[0]
+        if self.unit is Unit.ROWS and x.dim() == 3 and x.shape[0] == count and x.is_floating_point():
+            return x  # each op that is traced, in each layer, adds to the first call's wait
         if count != 1:
             self.entries_in_each(count, layer, x)
         length = 1 if self.unit is Unit.TOKENS and count != 1 else -1
