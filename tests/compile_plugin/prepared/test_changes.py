@@ -1,9 +1,11 @@
 """Whatever is done to a model between calls, the next call sees it, or says that it is off the fast path."""
 
 import copy
+import gc
 import json
 import threading
 import warnings
+import weakref
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
@@ -359,3 +361,15 @@ def test_a_repeated_set_adapter_leaves_what_stocks_does(change):
         flags = [each.requires_grad for each in own.parameters()], [each.training for each in own.modules()]
         outcomes.append((flags, own.active_adapters is names))
     assert outcomes[0] == outcomes[1]
+
+
+def test_a_repeated_set_adapter_keeps_no_replaced_weight_alive():
+    fast = lora_fused.prepare(small())
+    logits(fast)
+    for _ in range(2):
+        layer(fast).set_adapter(["a0"])
+    old = [weakref.ref(own.weight) for own in (layer(fast).base_layer, layer(fast).lora_A["a0"])]
+    fast.load_state_dict(copy.deepcopy(fast.state_dict()), assign=True)
+    logits(fast)
+    gc.collect()
+    assert [each() for each in old] == [None, None]

@@ -111,10 +111,9 @@ def test_a_list_that_fits_nothing_gives_both_counts():
         fast(**packed([2, 2, 2]), adapter_names=["a0", "a1"])
     with pytest.raises(ValueError, match=r"batch size \(1\), got 3"):
         fast.generate(**packed([2, 2, 2]), adapter_names=NAMES, max_new_tokens=1)
-    with pytest.raises(ValueError, match="cu_seq_lens_q to end at the 6 tokens"):
-        fast(
-            **packed([2, 4]), cu_seq_lens_q=torch.tensor([0, 2, 5], device=DEVICE), adapter_names=["a0", "a1"]
-        )
+    for ends in ([0, 2, 5], [2, 4, 6], [0, 7, 6]):
+        with pytest.raises(ValueError, match="cu_seq_lens_q to rise from 0 to the 6 tokens"):
+            fast(**packed([2, 4]), cu_seq_lens_q=torch.tensor(ends, device=DEVICE), adapter_names=NAMES[:2])
 
 
 @needs_gpu

@@ -264,7 +264,7 @@ class Inventory:
             str([*map(vars(layer).get, peft.SWITCHES)]),
         )
         self._is_stale |= switches != state.switches or isinstance(layer, peft.Wrapper)
-        state.switches, state.switched = switches, None  # which would keep a deleted adapter alive
+        state.switches = switches
         state.ready.clear()
 
     @bookkeeping()
@@ -273,6 +273,7 @@ class Inventory:
         reason = adapter.reasons.get(state)
         self.changes += 1
         adapter.forget(state)
+        state.switched = None  # which would keep the old weights alive
         if name in state.made_of:
             adapter.watch[state] = seen = Snapshot()
             if isinstance(found := state.kind.check(name, seen), Reason):

@@ -32,7 +32,9 @@ class Packing:
             self._arrival.synchronize()
         (rows, length), sequences = self.owners.shape, int(self._last) + 1
         if not sequences:
-            raise ValueError(f"adapter_names: expected cu_seq_lens_q to end at the {rows * length} tokens")
+            raise ValueError(
+                f"adapter_names: expected cu_seq_lens_q to rise from 0 to the {rows * length} tokens"
+            )
         if sequences != self._count:
             other = f" or the number of packed sequences ({sequences})" * (sequences != rows)
             raise wrong_length(self._count, rows, other)
@@ -43,9 +45,8 @@ def _sequence_of_each_token(rows: int, length: int | None, kwargs: Mapping[str, 
     ends, positions = kwargs.get("cu_seq_lens_q"), kwargs.get("position_ids")
     if isinstance(ends, Tensor) and ends.dim() == 1 and len(ends) > 1 and length:
         tokens = torch.arange(rows * length, device=ends.device).view(rows, length)
-        return torch.where(
-            ends[-1] == rows * length, torch.bucketize(tokens, ends[1:].long(), right=True), -1
-        )
+        add_up = (ends[0] == 0) & (ends.diff() >= 0).all() & (ends[-1] == rows * length)
+        return torch.where(add_up, torch.bucketize(tokens, ends[1:].long(), right=True), -1)
     if not isinstance(positions, Tensor) or positions.numel() == 0:
         return None
     if positions.dim() == 3 and len(positions) == 4:  # the text's positions, then those of multimodal RoPE

@@ -17,11 +17,11 @@ class Switched(NamedTuple):
 
     @staticmethod
     def of(layer: peft.LoraLayer) -> "Switched":
-        seen = Snapshot()
-        for module in layer.modules():
+        seen, holders = Snapshot(), [each for name, each in layer.named_children() if name != "base_layer"]
+        for module in (layer, *(module for holder in holders for module in holder.modules())):
             seen.value(module, _TRAINING)
             seen.dicts(eager.children_of(module), eager.parameters_of(module))
-        for parameter in layer.parameters():
+        for parameter in (parameter for holder in holders for parameter in holder.parameters()):
             seen.value(parameter, _REQUIRES_GRAD)
         return Switched([*layer.active_adapters], seen)
 
