@@ -154,7 +154,7 @@ def _vllm_steps(
     }
 
 
-def _prepare(batch: Batch, inductors: Inductors, with_vllm: bool, device: str = "cuda") -> list[Variant]:
+def _prepare(batch: Batch, inductors: Inductors, device: str = "cuda") -> list[Variant]:
     leave_the_default_stream()
     torch.manual_seed(0)
     rows, row_length, adapters, _ = batch
@@ -204,7 +204,7 @@ def _prepare(batch: Batch, inductors: Inductors, with_vllm: bool, device: str = 
     if inductors.tuned:
         add(TUNED_INDUCTOR, compiled(options={"coordinate_descent_tuning": True}))
     merged, token_ids = [torch.cat(group.weights) for group in groups], ids.repeat_interleave(row_length)
-    if with_vllm and peers.is_available("vllm"):
+    if peers.is_available("vllm"):
         with on_its_own(f"{batch}: vLLM"):
             for name, step in _vllm_steps(groups, merged, token_ids, adapters).items():
                 add(name, step)
@@ -230,5 +230,5 @@ def _prepare(batch: Batch, inductors: Inductors, with_vllm: bool, device: str = 
     return variants
 
 
-def jobs(batches: list[Batch], inductors: Inductors, with_vllm: bool = True) -> list[Job]:
-    return [functools.partial(_prepare, batch, inductors, with_vllm) for batch in batches]
+def jobs(batches: list[Batch], inductors: Inductors) -> list[Job]:
+    return [functools.partial(_prepare, batch, inductors) for batch in batches]

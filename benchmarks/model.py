@@ -16,7 +16,7 @@ from lora_fused._cli.timing import relative_error
 from .results import BASE, EAGER, INDUCTOR, NO_TOKENS, OURS, TUNED_INDUCTOR, Inductors
 from .timing import Step, device_ms, host_ms, wall_ms
 from .workers import Job, Variant
-from .workloads import Workload, random_models, with_adapters
+from .workloads import INT8, NF4, TORCHAO, Workload, random_models, with_adapters
 
 CACHE_LENGTH = 256
 
@@ -135,7 +135,7 @@ def _prepare_base(*workloads: Workload) -> list[Variant]:
 
 
 def _without_adapters(workload: Workload) -> Workload:
-    """With the one that every workload has, which the base does not use. A 4-bit model's base is bf16."""
+    """With the one that every workload has, which the base does not use. A quantised model's base is bf16."""
     kept = ("rows", "row_length", "device", "tuned", "whole", "experts", "packed", "small")
     return Workload(adapters=1, **{key: getattr(workload, key) for key in kept})
 
@@ -181,7 +181,11 @@ PREFILL = [Workload(8, 1024, 1)]
 PREFILL_RANKS = [Workload(8, 1024, 1, rank=128), Workload(8, 1024, 8, prepared=True, rank=64)]
 PACKED = [Workload(1, 8192, 8, prepared=True, packed=True)]
 EXPERTS = [Workload(*shape, prepared=True, experts=True) for shape in ((32, 1, 1), (32, 1, 4), (4, 1024, 1))]
-NF4 = [Workload(8, 1, 1, nf4=True), Workload(1, 1, 1, nf4=True), Workload(32, 1, 8, prepared=True, nf4=True)]
+FOUR_BITS = [
+    *(Workload(rows, 1, 1, quantised=NF4) for rows in (8, 1)),
+    Workload(32, 1, 8, prepared=True, quantised=NF4),
+]
+EIGHT_BITS = [Workload(8, 1, 1, quantised=how) for how in (INT8, TORCHAO)]
 CPU = [Workload(16, 1, 1, "cpu"), Workload(16, 1, 8, "cpu")]
 PREPARED = [
     Workload(32, 1, 8, prepared=True, bf16_adapters=8),

@@ -30,7 +30,7 @@ SECTIONS: dict[str, Callable[[Inductors], list[Job]]] = {
     "prefill": lambda inductors: model.jobs(model.PREFILL, inductors),
     "layer": lambda inductors: layer.jobs(layer.WORKLOADS, inductors),
     "sweep": lambda inductors: layer.jobs(layer.SWEEP, inductors),
-    "rivals": lambda _: layer.jobs(layer.RIVALS, Inductors(False, False), with_vllm=False),
+    "rivals": lambda _: layer.jobs(layer.RIVALS, Inductors(False, False)),
     "shapes": lambda inductors: shapes.jobs(shapes.WIDTHS, inductors),
     "ranks": lambda inductors: shapes.jobs(shapes.RANKS, inductors),
     "never-slower": lambda inductors: shapes.jobs(never_slower.GPU, inductors, never_slower.TOKENS),
@@ -51,8 +51,9 @@ SECTIONS: dict[str, Callable[[Inductors], list[Job]]] = {
     "experts": lambda inductors: model.jobs(model.EXPERTS, inductors.untuned()),
     "train-experts": lambda inductors: train.jobs(train.EXPERTS, inductors),
     "experts-layer": lambda _: experts_layer.jobs(),
-    "nf4": lambda inductors: model.jobs(model.NF4, inductors.untuned()),
-    "train-nf4": lambda inductors: train.jobs(train.NF4, inductors),
+    "nf4": lambda inductors: model.jobs(model.FOUR_BITS, inductors.untuned()),
+    "int8": lambda inductors: model.jobs(model.EIGHT_BITS, inductors.untuned()),
+    "train-nf4": lambda inductors: train.jobs(train.FOUR_BITS, inductors),
     "flux": lambda inductors: diffusion.jobs(diffusion.STOCK, inductors),
     "flux-prepared": lambda inductors: diffusion.jobs(diffusion.PREPARED, inductors),
     "flux-load": lambda _: diffusion_loading.jobs(),
@@ -70,7 +71,7 @@ ON_CPU = {"cpu", "cpu-prepared", "cpu-generate", "cpu-generate-batch", "cpu-neve
 ON_GPU = SECTIONS.keys() - ON_CPU - {"xla"}
 BESIDE_INDUCTOR = {"shapes", "ranks", "never-slower", "cpu-never-slower"}
 PEERS = {
-    "vllm": {"layer", "sweep", "merge", "experts-layer"},
+    "vllm": {"layer", "sweep", "rivals", "merge", "experts-layer"},
     "sglang": {"layer", "sweep", "rivals"},
     "axolotl": {"train-layer"},
     "flashinfer": {"merge"},

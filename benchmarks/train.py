@@ -13,7 +13,7 @@ from lora_fused._cli.timing import relative_error
 from .results import BASE, INDUCTOR, OURS, Inductors
 from .timing import wall_ms
 from .workers import Job, Variant
-from .workloads import Workload, random_models
+from .workloads import NF4, Workload, random_models
 
 
 class Training(NamedTuple):
@@ -24,14 +24,14 @@ class Training(NamedTuple):
     rank: int = 16
     experts: bool = False
     packed: bool = False
-    nf4: bool = False
+    quantised: str = ""
     device: str = "cuda"
 
     def __str__(self) -> str:
         dropout = f", dropout {self.dropout}" * bool(self.dropout)
         rank, model = (
             f", rank {self.rank}" * (self.rank != 16),
-            "experts, " * self.experts + "NF4, " * self.nf4,
+            "experts, " * self.experts + f"{self.quantised}, " * bool(self.quantised),
         )
         batch = f"{self.rows} x {self.row_length}" + " packed" * self.packed
         return f"{model}train, {batch}, adapters {self.adapters}{dropout}{rank}"
@@ -127,7 +127,7 @@ def _prepare_base(*trainings: Training) -> list[Variant]:
 USUAL = [Training(2, 2048, 1), Training(2, 2048, 1, 0.05), Training(4, 1024, 4)]
 RANKS = [Training(2, 2048, 1, rank=rank) for rank in (64, 128)]
 EXPERTS = [Training(2, 2048, 1, experts=True)]
-NF4 = [Training(2, 2048, 1, nf4=True)]
+FOUR_BITS = [Training(2, 2048, 1, quantised=NF4)]
 PACKED = [Training(1, 4096, 4, packed=True)]
 
 

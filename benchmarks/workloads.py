@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import nn
-from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config, Qwen3MoeConfig
+from transformers import (
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    LlamaConfig,
+    Qwen3Config,
+    Qwen3MoeConfig,
+    TorchAoConfig,
+)
 
 from lora_fused._cli.stand_ins import add_random_adapters, sharing_weights
 
@@ -32,6 +39,7 @@ SMALL = {  # Qwen3-0.6B
     "num_hidden_layers": 28, "hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16,
     "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936, "tie_word_embeddings": True,
 }  # fmt: skip
+NF4, INT8, TORCHAO = "NF4", "8-bit", "torchao"  # NF4 has nested scales
 SHORTEST, LONGEST = 20, 2000  # of the sequences in a packed row
 
 
@@ -53,7 +61,7 @@ class Workload(NamedTuple):
     experts: bool = False
     packed: bool = False  # one row holds many sequences
     small: bool = False
-    nf4: bool = False  # with nested scales
+    quantised: str = ""
 
     def __str__(self) -> str:
         kind = f"decode, rows {self.rows}"
@@ -61,7 +69,7 @@ class Workload(NamedTuple):
             kind = f"prefill, {self.rows} x {self.row_length}"
         kind += f" packed from {len(self.lengths())}" * self.packed
         model = "CPU, " * (self.device == "cpu") + "Llama-3-8B, " * self.whole + "experts, " * self.experts
-        model += "Qwen3-0.6B, " * self.small + "NF4, " * self.nf4
+        model += "Qwen3-0.6B, " * self.small + f"{self.quantised}, " * bool(self.quantised)
         adapters = f"adapters {self.adapters}" + f" of {self.loaded}" * bool(self.unused_adapters)
         adapters += ", trainable tokens" * bool(self.trainable_tokens)
         adapters += f", rank {self.rank}" * (self.rank != 16)
@@ -152,16 +160,20 @@ def with_adapters(base: Any, workload: Workload) -> Any:
     return adapted
 
 
-def _quantise(model: Any, device: str) -> None:
-    """As transformers does when it loads a checkpoint in 4 bits."""
-    import bitsandbytes
+def _quantised(model: Any, how: str) -> Any:
+    """By transformers, as if it loaded a checkpoint."""
+    if how == TORCHAO:
+        from torchao.quantization import Int8WeightOnlyConfig
 
-    for path, dense in [each for each in model.model.named_modules() if isinstance(each[1], nn.Linear)]:
-        sizes = dense.in_features, dense.out_features
-        layer = bitsandbytes.nn.Linear4bit(*sizes, False, torch.bfloat16, quant_type="nf4", device="meta")
-        layer.weight = bitsandbytes.nn.Params4bit(dense.weight.data, quant_type="nf4", module=layer)
-        model.model.set_submodule(path, layer.to(device))
-    model.is_loaded_in_4bit = True
+        config: Any = TorchAoConfig(Int8WeightOnlyConfig())
+    else:
+        four_bits = {"quant_type": "nf4", "use_double_quant": True, "compute_dtype": model.dtype}
+        four_bits = {f"bnb_4bit_{key}": value for key, value in four_bits.items()}
+        config = BitsAndBytesConfig(load_in_8bit=how == INT8, load_in_4bit=how == NF4, **four_bits)
+    return type(model).from_pretrained(
+        None, config=model.config, state_dict=model.state_dict(), quantization_config=config,
+        dtype=model.dtype, device_map=model.device,
+    )  # fmt: skip
 
 
 def random_models(workload: Workload) -> tuple[Any, Any]:
@@ -178,6 +190,6 @@ def random_models(workload: Workload) -> tuple[Any, Any]:
         config = Qwen3Config(**SMALL)
     with torch.device(workload.device):
         base = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
-    if workload.nf4:
-        _quantise(base, workload.device)
+    if workload.quantised:
+        base = _quantised(base, workload.quantised)
     return base, with_adapters(base, workload)

@@ -99,7 +99,7 @@ def build_everything(name):
         if dtype == adapter_dtype:
             p = projection(ranks=(20, 20), extras=True, dtype=dtype, device="cpu")  # odd sizes, with gates
             launches.project(by_address(p, (8, 3))[1])
-            p = projection(tokens=4096, row_length=512, ranks=(16, 16), **sizes)
+            p = projection(tokens=4096, row_length=64, ranks=(16, 16), **sizes)
             launches.project(by_address(p, (8, 3))[1]._replace(weights=p.weights * (dtype == f16)))
             low = p.x.new_empty(4096, 16)
             gather_matmul.gather_matmul(p.x, p.a[0], p.slots, p.order, low, low, 1.0, 0, dtype)
