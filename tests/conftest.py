@@ -41,6 +41,7 @@ def kernels(monkeypatch):
     from lora_fused_kernels.lora.gpu.projection import project
 
     monkeypatch.setattr("lora_fused_kernels.lora.cpu.project", project)
+    monkeypatch.setattr("lora_fused_kernels.lora.cpu_kernel.project", project)
     for name, module in list(sys.modules.items()):
         if name.startswith("lora_fused_kernels.") and hasattr(module, "uses_triton"):
             monkeypatch.setattr(module, "uses_triton", lambda *args: True)

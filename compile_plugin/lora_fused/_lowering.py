@@ -44,8 +44,11 @@ def _skip_the_dispatcher() -> None:
         (routing.route, routing.group_rows),
         (training.lay_out, training.shrink, training.expand, training.fused_backward),
     )
-    for op in (projection.project_kernel, gather_matmul, *routes, *trains):
+    for op in (gather_matmul, *routes, *trains):
         inductor.call_attribute_of(op, "directly", lambda device: library.uses_triton(device))
+    inductor.call_attribute_of(
+        projection.project_kernel, "directly", lambda device: device.type in ("cpu", "cuda")
+    )
 
 
 def _suited_to_our_ops(settings: dict[str, Any]) -> dict[str, Any]:

@@ -141,8 +141,11 @@ def test_generated_code_calls_kernels_without_the_dispatcher(backend, trains):
     with torch._inductor.config.patch(force_disable_caches=True):
         got, codes = run_and_get_code(outcome, torch.compile(routed, backend="lora_fused"), inputs, trains)
     assert_close(got[0], outcome(routed, inputs, trains)[0])
-    calls = re.findall(r"^ +buf\d+ = torch.ops.lora_fused.\w+.default(.directly)?\(", "\n".join(codes), re.M)
-    assert set(calls) == {".directly" if backend == "triton" or DEVICE == "cuda" else ""}
+    calls = re.findall(
+        r"^ +buf\d+ = torch.ops.lora_fused.(\w+).default(.directly)?\(", "\n".join(codes), re.M
+    )
+    on_triton = backend == "triton" or DEVICE == "cuda"
+    assert calls and all(bool(directly) == (on_triton or op == "project_kernel") for op, directly in calls)
 
 
 @pytest.mark.parametrize("stage", ["read_adapted_sum", "emit_projection"])

@@ -224,17 +224,22 @@ def _adapters(p: Projection) -> _Padded | _OneByOne:
     return _Padded(p, groups) if _Padded.suits(p, groups) else _OneByOne(p, groups)
 
 
+def start_of(p: Projection, sibling: int, dtype: torch.dtype) -> Tensor:
+    """A new tensor for the adapters to be added into, in `dtype` or a wider one."""
+    if p.weights:
+        out = F.linear(p.x, p.weights[sibling], p.biases[sibling])
+        return _cast(out, torch.promote_types(out.dtype, dtype))
+    if p.addends:
+        dtype = torch.promote_types(p.addends[sibling].dtype, dtype)
+        return p.addends[sibling].to(dtype, memory_format=torch.contiguous_format, copy=True)
+    return p.x.new_zeros((p.x.shape[0], p.widths[sibling]), dtype=dtype)
+
+
 def project(p: Projection) -> list[Tensor]:
     columns = list(map(_adapters, _columns(p)))
     outs = []
-    for sibling, width in enumerate(p.widths):
-        if p.weights:
-            out = F.linear(p.x, p.weights[sibling], p.biases[sibling])
-        elif p.addends:
-            out = p.addends[sibling].clone(memory_format=torch.contiguous_format)
-            out = out.to(torch.promote_types(out.dtype, p.out_dtype))
-        else:
-            out = p.x.new_zeros((p.x.shape[0], width), dtype=p.out_dtype)
+    for sibling in range(p.siblings):
+        out = start_of(p, sibling, p.out_dtype)
         if len(columns) > 1:  # sum first and round once
             out = _cast(out, torch.promote_types(out.dtype, p.adapter_dtype))
         for adapters in columns:

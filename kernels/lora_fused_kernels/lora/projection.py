@@ -22,7 +22,7 @@ from ..library import (
 )
 from ..routing import group_rows, worth_grouping
 from ..xla.ops import define_in_jax
-from . import cpu, reference, training
+from . import cpu, cpu_kernel, reference, training
 from .gather_matmul import gather_matmul
 from .problem import ARGUMENTS, Projection
 
@@ -53,12 +53,12 @@ def _on_gpu() -> ModuleType:
     return projection
 
 
-def _project_kernel(*args: Any) -> list[Tensor]:
+def _project_kernel(*args: Any, has_a_compiler: bool = False) -> list[Tensor]:
     p = Projection(*args)
     if not p.x.is_cpu:
         return _on_gpu().project(p)  # its matmuls are given their outputs, so autocast leaves them alone
     with without_autocast(p.x.device):
-        return cpu.project(p)
+        return cpu_kernel.project(p) if has_a_compiler and cpu_kernel.suits(p) else cpu.project(p)
 
 
 project_kernel = define_opaque(
@@ -66,6 +66,7 @@ project_kernel = define_opaque(
     _project_kernel,
     lambda *args: Projection(*args).new_outputs(),
 )
+project_kernel.directly = functools.partial(_project_kernel, has_a_compiler=True)  # since Inductor calls it
 
 
 def _new_deltas(x: Tensor, a: Any, b: Any, *args: Any) -> list[Tensor]:
