@@ -204,7 +204,7 @@ def test_dora(bnb, kernels, trains):
 def test_float32_activations_under_autocast(bnb, monkeypatch):
     """As `prepare_model_for_kbit_training` leaves a model. The interpreter has no right bfloat16."""
     if DEVICE == "cpu":
-        monkeypatch.setattr("lora_fused_patterns.lora.stored_base.implementation_on", lambda *_: "triton")
+        monkeypatch.setattr("lora_fused_patterns.lora.bases.implementation_on", lambda *_: "triton")
     model, exact = qlora(bnb, F32, BF16)
     model.forward = torch.autocast(DEVICE, BF16)(model.forward)
     check(model, exact, randn(2, 3, 128), True)

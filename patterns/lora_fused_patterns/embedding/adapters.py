@@ -15,7 +15,8 @@ from torch import fx
 from lora_fused_kernels.library import GROUPED, implementation_on
 from lora_fused_kernels.lora.gather_matmul import gather_matmul
 
-from ..lora.sites import SumReader, are_exclusive
+from ..lora.sites import SumReader
+from ..lora.sums import are_exclusive
 from ..lora.terms import MOST_RANK_WITHOUT_BASE, ResultAxes, Term, read_term, result_axes_of
 from ..rewrite.builder import Builder
 from ..rewrite.region import Region

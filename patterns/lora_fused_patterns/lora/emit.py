@@ -19,7 +19,7 @@ from ..rewrite.rule import Emitted
 from ..torch_internals import example
 from ..view.factors import Axis, Factor
 from .groups import AdapterGroup, group_adapters
-from .sites import AdaptedSum
+from .sums import AdaptedSum
 from .terms import Term
 
 

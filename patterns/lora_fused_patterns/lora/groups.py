@@ -14,7 +14,7 @@ from lora_fused_kernels.lora.problem import MAX_SEPARATE_ADAPTERS
 from ..rewrite.builder import Builder
 from ..view.canonical import widens
 from ..view.factors import Axis, Factor
-from .sites import AdaptedSum, are_exclusive
+from .sums import AdaptedSum, are_exclusive
 from .terms import ResultAxes, Term
 
 

@@ -18,7 +18,8 @@ from ..view.graph_view import GraphView
 from .emit import emit_gather_matmul, emit_projection
 from .groups import group_adapters
 from .near_misses import near_miss
-from .sites import AdaptedSum, read_adapted_sum
+from .sites import read_adapted_sum
+from .sums import AdaptedSum
 from .terms import Term
 
 # The gradient's cost grows with the bank, and a table this long holds embeddings, not adapters.

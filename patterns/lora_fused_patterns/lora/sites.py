@@ -1,21 +1,14 @@
-"""Reading a sum as one adapted layer: a start, and the adapters that are added to it in turn."""
+"""Reading a sum as one adapted layer."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
-
-import torch
+from dataclasses import replace
 
 from lora_fused_kernels.routing import MINUS_ONE, WRAP
 
-from ..rewrite.region import Region
-from ..torch_internals import is_readable
 from ..view.canonical import (
     Add,
     AddAdapters,
-    Cast,
-    Equals,
     Gather,
     Integers,
     Product,
@@ -28,35 +21,12 @@ from ..view.canonical import (
     widens,
 )
 from ..view.factors import Axis, Factor, Mask, Network, Selector
-from .stored_base import read_stored_base
+from .bases import join_base
+from .sums import AdaptedSum, are_exclusive
 from .terms import MOST_RANK_WITHOUT_BASE, ResultAxes, Term, read_term, result_axes_of
 
 # How deep sums of adapters may nest on the side that is added, as in y + (d1 + (d2 + d3)).
 _MOST_NESTING = 3
-
-
-@dataclass
-class AdaptedSum:
-    """result = (base or addend) + the terms. A term with one matrix is a gather-matmul, and stands alone."""
-
-    frame: ResultAxes
-    axes: tuple[Axis, ...]
-    terms: list[Term] = field(default_factory=list)
-    addend: Factor | None = None
-    base: Term | None = None
-    note: str = ""  # why the base is not part of it
-    opened: list[Factor] = field(default_factory=list)
-
-    def region(self) -> Region:
-        terms = [*self.terms, self.base] if self.base else self.terms
-        inner = [*self.opened, *(factor for term in terms for factor in term.opened)]
-        inputs = [factor for term in terms for factor in term.inputs()]
-        if self.addend and not self.base:
-            inputs.append(self.addend)
-        return Region((self.frame.root,), tuple(inner), tuple(inputs))
-
-    def without_base(self, note: str) -> AdaptedSum:
-        return replace(self, base=None, note=note)
 
 
 def read_adapted_sum(root: Value) -> AdaptedSum | None:
@@ -76,33 +46,6 @@ def _has_a_lone_matmul(value: Value, depth: int = _MOST_NESTING) -> bool:
     if not isinstance(op, Product) or not op.contracts or len(op.operands) != 2:
         return isinstance(op, StoredLinear)
     return not any(operand.contracts for operand in value.inputs)
-
-
-def choice_of(frame: ResultAxes, term: Term) -> tuple[Hashable, set[int]] | None:
-    """What decides whether a separate adapter applies to a row, and for which outcomes it does."""
-    if term.rows is not None:
-        return frame.labels.size(term.row_axis), set(term.rows)
-    for mask in term.masks:
-        test = mask.condition.value.op
-        if isinstance(test, Equals) and isinstance(test.right, int) and not mask.negated:
-            return frame.labels.layout(mask.condition.broadcast_input(test.left), frame.tokens), {test.right}
-    return None
-
-
-def are_exclusive(frame: ResultAxes, terms: Sequence[Term]) -> bool:
-    """Whether no row can use two of them."""
-    choices = [choice for term in terms if (choice := choice_of(frame, term))]
-    outcomes = [outcome for _, own in choices for outcome in own]
-    same_test = len(choices) == len(terms) and len({test for test, _ in choices}) == 1
-    return len(terms) == 1 or (same_test and len(set(outcomes)) == len(outcomes))
-
-
-def _dtypes_agree(base: Term, site: AdaptedSum) -> bool:
-    """The op rounds its sum to the base's dtype. Under autocast, QLoRA adds bfloat16 terms in float32."""
-    root, terms = site.frame.root.dtype, {term.dtype for term in (base, *site.terms)}
-    is_widened = base.stored and root == torch.float32 and terms == {torch.bfloat16}
-    takes_x = widens(base.x.value.dtype, base.dtype) or base.dtype == site.terms[0].dtype
-    return bool(base.dtype == root or is_widened) and takes_x
 
 
 class SumReader:
@@ -128,7 +71,7 @@ class SumReader:
             frame = frame.with_choices(self.terms[0])
         site = AdaptedSum(frame, top.axes, self.terms[::-1], start, opened=self.net.opened)
         if start and self.matrices == 2:
-            self._join_base(site, start)
+            join_base(site, start)
         if not site.terms or (start and start.value.node is None and not site.base):
             return None
         return (
@@ -389,27 +332,3 @@ class SumReader:
 
     def _is_on_base(self, site: AdaptedSum, term: Term) -> bool:
         return site.base is not None and site.base.x_key(self.frame) == term.x_key(self.frame)
-
-    def _join_base(self, site: AdaptedSum, start: Factor) -> None:
-        frame = self.frame
-        base = (
-            read_term(frame, replace(start, shared=False), 1)
-            if start.value.contracts
-            else read_stored_base(frame, start, site.terms[0])
-        )
-        if isinstance(base, str):
-            site.note = base
-        elif base is None or base.selector or base.masks or base.gates or base.scale != 1:
-            site.note = "the base is not a plain matmul"
-        elif not all(is_readable(factor.value.example) for factor in base.inputs()):
-            site.note = "the base weight is a tensor subclass"
-        elif start.shared:
-            site.note = "the base output is also used elsewhere"
-        elif base.x_key(frame) != site.terms[0].x_key(frame):
-            site.note = "the base has another input"
-        elif not _dtypes_agree(base, site):
-            site.note = "the base has another dtype"
-            if isinstance(frame.root.op, Cast):
-                site.terms.clear()  # without the cast, the sum may still take its base along
-        else:
-            site.base = base

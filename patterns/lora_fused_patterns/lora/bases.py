@@ -1,4 +1,4 @@
-"""Reading the start of a sum as a base with 4-bit weights, or with a weight for each run of tokens."""
+"""Reading the start of a sum as its base: a plain matmul, 4-bit weights, or a weight for each run."""
 
 from dataclasses import replace
 
@@ -7,12 +7,47 @@ import torch
 from lora_fused_kernels.library import HALF_DTYPES, TRITON, implementation_on
 from lora_fused_kernels.lora.four_bits import LEAST_BLOCK
 
-from ..view.canonical import StoredLinear, Value, widens
+from ..torch_internals import is_readable
+from ..view.canonical import Cast, StoredLinear, Value, widens
 from ..view.factors import Factor, Network
-from .terms import Bias, ResultAxes, Term
+from .sums import AdaptedSum
+from .terms import Bias, ResultAxes, Term, read_term
 
 
-def read_stored_base(frame: ResultAxes, start: Factor, adapter: Term) -> Term | str | None:
+def join_base(site: AdaptedSum, start: Factor) -> None:
+    frame = site.frame
+    base = (
+        read_term(frame, replace(start, shared=False), 1)
+        if start.value.contracts
+        else _read_stored_base(frame, start, site.terms[0])
+    )
+    if isinstance(base, str):
+        site.note = base
+    elif base is None or base.selector or base.masks or base.gates or base.scale != 1:
+        site.note = "the base is not a plain matmul"
+    elif not all(is_readable(factor.value.example) for factor in base.inputs()):
+        site.note = "the base weight is a tensor subclass"
+    elif start.shared:
+        site.note = "the base output is also used elsewhere"
+    elif base.x_key(frame) != site.terms[0].x_key(frame):
+        site.note = "the base has another input"
+    elif not _dtypes_agree(base, site):
+        site.note = "the base has another dtype"
+        if isinstance(frame.root.op, Cast):
+            site.terms.clear()  # without the cast, the sum may still take its base along
+    else:
+        site.base = base
+
+
+def _dtypes_agree(base: Term, site: AdaptedSum) -> bool:
+    """The op rounds its sum to the base's dtype. Under autocast, QLoRA adds bfloat16 terms in float32."""
+    root, terms = site.frame.root.dtype, {term.dtype for term in (base, *site.terms)}
+    is_widened = base.stored and root == torch.float32 and terms == {torch.bfloat16}
+    takes_x = widens(base.x.value.dtype, base.dtype) or base.dtype == site.terms[0].dtype
+    return bool(base.dtype == root or is_widened) and takes_x
+
+
+def _read_stored_base(frame: ResultAxes, start: Factor, adapter: Term) -> Term | str | None:
     """Or why such a base stays apart."""
     labels, net = frame.labels, Network(frame.labels, frame.root.epoch)
     trail = net.trail(replace(start, shared=False))
