@@ -52,7 +52,7 @@ def test_training(library, prepared, tmp_path):
             assert_close(outcome(torch.compile(model, backend="lora_fused", options=QUICK)), want)
     is_broken_up = library == "8bit" and DEVICE == "cuda"  # bitsandbytes counts its outliers on the host
     assert (len(report.graphs) == 1 or is_broken_up) and report.counts["lora"] == 3, report
-    assert is_broken_up or all("alone" in rewrite.detail for rewrite in report.rewrites)
+    assert all("alone" in rewrite.detail for rewrite in report.rewrites)
 
 
 @pytest.fixture
