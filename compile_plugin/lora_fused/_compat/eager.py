@@ -1,5 +1,6 @@
 """The private names of torch's tensors, modules and autograd."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -108,6 +109,17 @@ def is_transformed() -> bool:
     private("torch.autograd.forward_ad:_current_level")  # its value changes
     in_transform = private("torch._C._functorch:peek_interpreter_stack")() is not None
     return in_transform or torch.autograd.forward_ad._current_level >= 0 or torch.jit.is_tracing()
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """New tensors are then plain ones, whatever the caller is inside of."""
+    with (
+        private("torch._C:DisableTorchFunction")(),
+        private("torch._C:_DisableTorchDispatch")(),
+        private("torch._C:_DisableFuncTorch")(),
+    ):
+        yield
 
 
 def next_autograd_node() -> int:

@@ -2,6 +2,7 @@
 
 A call looks at thousands of objects, and pays mostly for the memory that it touches. So each probe is a
 function in C that is mapped over a list, and one with a gate is asked only after that gate's count has moved.
+A `Watch` asks most of them only after the memory that they read has changed.
 """
 
 import contextlib
@@ -9,13 +10,13 @@ import contextvars
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..._compat import dynamo, eager, xla
+from ..._compat import dynamo, eager, memory, xla
 from ..._context import set_to
 
 Key = TypeVar("Key", bound=Hashable)
@@ -79,11 +80,18 @@ class Snapshot:
             self._items[key] += items
             self._seen[key] += other._seen[key]
 
-    def holds(self) -> bool:
+    def words(self) -> memory.Words:
+        objects: dict[memory.Path, list[Any]] = defaultdict(list)
+        for (probe, _), items in self._items.items():
+            for path in memory.paths().get(probe, ()):
+                objects[path] += items
+        return memory.Words(objects)
+
+    def holds(self, but_for: Collection[Probe] = ()) -> bool:
         self._digests = self._digests or {key: hash(tuple(seen)) for key, seen in self._seen.items()}
         counts: dict[Gate, int] = {gate: gate() for gate in (_hooks_made, _writes_noted)}
         for (probe, gate), items in self._items.items():
-            is_needed = gate is None or counts[gate] != self._counts.get(gate)
+            is_needed = probe not in but_for and (gate is None or counts[gate] != self._counts.get(gate))
             if is_needed and hash(_probed(probe, items)) != self._digests[probe, gate]:
                 return False
         self._counts = counts
@@ -172,6 +180,7 @@ class Watch(Generic[Key]):
     def __init__(self) -> None:
         self._snapshots: dict[Key, Snapshot] = {}
         self._joined: Snapshot | None = None
+        self._words: memory.Words | None = None  # from when the joined one was last found to hold
 
     def __setitem__(self, key: Key, snapshot: Snapshot) -> None:
         self._snapshots[key], self._joined = snapshot, None
@@ -181,10 +190,19 @@ class Watch(Generic[Key]):
         self._joined = None
 
     def whole(self) -> Snapshot:
-        self._joined = self._joined or Snapshot(self._snapshots.values())
+        if self._joined is None:
+            self._joined, self._words = Snapshot(self._snapshots.values()), None
         return self._joined
 
     def changed(self) -> list[Key]:
-        if self.whole().holds():
+        whole = self.whole()
+        if self._words and self._words.are_unchanged() and whole.holds(but_for=memory.paths()):
+            return []
+        self._words, words = (
+            None,
+            whole.words(),
+        )  # before the probes, lest another thread's change fall between
+        if whole.holds():
+            self._words = words
             return []
         return [key for key, snapshot in self._snapshots.items() if not snapshot.holds()]

@@ -1,0 +1,91 @@
+"""A watch that compares memory sees all that its probes would, and asks them only after a change."""
+
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from lora_fused._compat import dynamo, eager, memory
+from lora_fused._prepared.store import watch
+from lora_fused._prepared.store.watch import Snapshot, Watch
+from support import DEVICE
+
+
+class Other(nn.Linear):
+    pass
+
+
+def assigned(make):
+    return lambda module: setattr(module.weight, "data", make(module.weight.data))
+
+
+def flagged(tensor):
+    assert eager.mark_unwritten(tensor)
+    return tensor
+
+
+CHANGES = {
+    "another class": lambda module: setattr(module, "__class__", Other),
+    "a forward": lambda module: setattr(module, "forward", print),
+    "a new parameter": lambda module: setattr(module, "weight", nn.Parameter(module.weight.data)),
+    "a deleted parameter": lambda module: delattr(module, "bias"),
+    "new data": assigned(lambda data: flagged(data.clone())),
+    "a leading slice": assigned(lambda data: data[:2]),
+    "a shifted view": assigned(lambda data: data.as_strided(data.shape, data.stride(), 1)),
+    "a swap": lambda module: torch.utils.swap_tensors(
+        module.weight, nn.Parameter(module.weight.data.clone())
+    ),
+    "another storage": lambda module: module.weight.set_(module.weight.clone()),
+}
+WRITES = {
+    "a write through data": lambda module: module.weight.data.add_(1),
+    "a write that only counts": lambda module: torch.autograd.graph.increment_version(module.weight),
+}
+
+
+def watched(contents):
+    modules, found = [nn.Linear(3, 4, device=DEVICE) for _ in range(3)], Watch()
+    for i, module in enumerate(modules):
+        module.weight.data = torch.randn(5, 3, device=DEVICE)[:4]
+        found[i] = seen = Snapshot()
+        seen.modules(module)
+        seen.sizes(module.weight)
+        seen.contents(module, module.weight) if contents else seen.addresses(module.weight)
+    assert [found.changed() for _ in range(3)] == [[]] * 3
+    return modules, found
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("has_paths", [True, False])
+@pytest.mark.parametrize(
+    ("change", "contents"), [(name, False) for name in CHANGES] + [(name, True) for name in CHANGES | WRITES]
+)
+def test_each_change_is_seen(change, contents, has_paths, monkeypatch):
+    if not has_paths:
+        monkeypatch.setattr(memory, "paths", dict)
+    modules, found = watched(contents)
+    (CHANGES | WRITES)[change](modules[1])
+    assert found.changed() == found.changed() == [1]
+
+
+def test_an_attribute_that_a_hot_loop_sets_is_seen():
+    """CPython specialises such a store."""
+    owner, found = type("Owner", (), {})(), Watch()
+    owner.value = 0
+    for value in range(1, 200):
+        found[0] = seen = Snapshot()
+        seen.dicts(vars(owner))
+        assert not found.changed()
+        owner.value = value
+        assert found.changed()
+
+
+@pytest.mark.parametrize("contents", [False, True])
+def test_without_a_change_no_tensor_or_module_is_asked(contents, monkeypatch):
+    (modules, found), asked, probed = watched(contents), set(), watch._probed
+    modules[0].eval()  # other memory, but the same answers
+    assert not found.changed()
+    monkeypatch.setattr(watch, "_probed", lambda probe, items: asked.add(probe) or probed(probe, items))
+    assert not found.changed()
+    assert asked <= {torch.Tensor.storage_offset, *[dynamo.dict_version()] * (sys.version_info >= (3, 13))}
