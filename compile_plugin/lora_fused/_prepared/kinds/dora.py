@@ -42,7 +42,7 @@ class DoraOperands(LinearOperands):
         self, layer: peft.Linear, total: Tensor, tokens: Tensor, slots: Tensor, weights: Tensor | None
     ) -> Tensor:
         """Scales each output but for its bias by magnitude / norm. With dropout, the change sees the mask."""
-        inverse, bias = self.inverse_norms[slots], getattr(layer.get_base_layer(), "bias", None)
+        inverse, bias = self.inverse_norms[slots], getattr(layer.base_layer, "bias", None)
         scale = torch.where(inverse == 0, 1, self.magnitudes[slots] * inverse)[:, None]
         bias, adapters = 0 if bias is None else bias, self.adapters
         if isinstance(adapters, Stacked) and (isinstance(adapters.rates, Tensor) or adapters.rates):

@@ -135,7 +135,7 @@ class _Share(NamedTuple):
 
 def _share_of_many_groups(tokens: int, gemm: Tiles | None, card: Hardware) -> _Share:
     """They fill the chip by themselves, as experts do, so each makes its own shrink."""
-    tiles = Tiles(16, 128, 128, 4, 3) if gemm else Tiles(16, 256, 256, 2, 3)
+    tiles = Tiles(16, 128, 128, 4, 3) if gemm else Tiles(16, 128, 128, 2, 6)
     tiles = tiles if tokens <= 512 else Tiles(TILE_TOKENS, 128, 128, 4, 4)
     return _Share(tiles, (2 if gemm else 4) * card.processors, 0)
 
