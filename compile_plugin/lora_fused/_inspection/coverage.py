@@ -12,7 +12,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from lora_fused_patterns.rewrite.rule import Declined, Rewrite
 
-from .._compat import dynamo
+from .._compat import dynamo, frames
 from .._diagnosis import why_hidden
 from .interruptions import Interruption
 
@@ -91,6 +91,11 @@ def _why_in_no_graph(interruptions: Sequence[Interruption]) -> str:
         return _AT_THE_LIMIT
     is_disabled = any("torch.compiler.disable" in each.reason for each in interruptions)
     return _PARTLY_DISABLED if is_disabled else _NOT_RUN
+
+
+def _running_module() -> nn.Module | None:
+    owners = (frame.f_locals.get("self") for frame in frames.callers())
+    return next((each for each in owners if isinstance(each, nn.Module)), None)
 
 
 def _why_idle(layer: Any) -> str | None:
@@ -180,8 +185,11 @@ class Tally:
                     layer, own_name = self._of_weight.get(args[position], (None, None))
                     if layer is not None and own_name == name:
                         layer.cover()
+            # A prepared layer's graph reads none of its parameters, but runs inside its call.
+            if "" in shared and (module := _running_module()) is not None and module in self._of_module:
+                self._of_module[module].cover()
 
-        return see_call if witnesses or unplaced else None
+        return see_call if shared or unplaced else None
 
     def coverage(
         self, declined: Iterable[Declined], interruptions: Sequence[Interruption]

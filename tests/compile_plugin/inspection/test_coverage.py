@@ -109,3 +109,16 @@ def test_nested_wrappers_count():
     base = torch.nn.Sequential(torch.nn.Linear(32, 32), Experts())
     model = adapted(base, (4,), target_modules=["0"], target_parameters=["1.up", "1.down"])
     assert_causes(causes(compiled(model)), ["1", "base_layer"], "target_parameters")
+
+
+def test_a_prepared_layer_counts_though_its_base_breaks_the_graph():
+    class Breaking(torch.nn.Linear):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return super().forward(x)
+
+    model = three_layers()
+    for layer in model.base_model.model:
+        layer.base_layer.__class__ = Breaking
+    model.base_model.model[1].lora_A["a0"].register_forward_hook(lambda *_: print(end=""))
+    assert causes(lora_fused.compile(model, options=LENIENT)).keys() == {"1"}
