@@ -80,7 +80,8 @@ CHANGES = {
 def test_a_change_after_the_first_call(change):
     def steps(model):
         model.set_adapter("a0")
-        before = logits(model), logits(model, MIX)
+        for _ in range(3):  # by then the watch compares memory
+            before = logits(model), logits(model, MIX)
         CHANGES[change](model)
         after = logits(model), logits(model, MIX)
         assert not all(map(torch.equal, before, after))

@@ -76,7 +76,7 @@ def test_an_attribute_that_a_hot_loop_sets_is_seen():
     for value in range(1, 200):
         found[0] = seen = Snapshot()
         seen.dicts(vars(owner))
-        assert not found.changed()
+        assert found.changed() == found.changed() == []
         owner.value = value
         assert found.changed()
 

@@ -181,6 +181,7 @@ class Watch(Generic[Key]):
         self._snapshots: dict[Key, Snapshot] = {}
         self._joined: Snapshot | None = None
         self._words: memory.Words | None = None  # from when the joined one was last found to hold
+        self._has_held = False  # until it has, its words may not be worth finding
 
     def __setitem__(self, key: Key, snapshot: Snapshot) -> None:
         self._snapshots[key], self._joined = snapshot, None
@@ -191,18 +192,14 @@ class Watch(Generic[Key]):
 
     def whole(self) -> Snapshot:
         if self._joined is None:
-            self._joined, self._words = Snapshot(self._snapshots.values()), None
+            self._joined, self._words, self._has_held = Snapshot(self._snapshots.values()), None, False
         return self._joined
 
     def changed(self) -> list[Key]:
         whole = self.whole()
         if self._words and self._words.are_unchanged() and whole.holds(but_for=memory.paths()):
             return []
-        self._words, words = (
-            None,
-            whole.words(),
-        )  # before the probes, lest another thread's change fall between
-        if whole.holds():
-            self._words = words
-            return []
-        return [key for key, snapshot in self._snapshots.items() if not snapshot.holds()]
+        words = whole.words() if self._has_held else None  # before the probes, for other threads' sake
+        self._has_held = whole.holds()
+        self._words = words if self._has_held else None
+        return [] if self._has_held else [key for key, own in self._snapshots.items() if not own.holds()]
