@@ -7,6 +7,7 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
+from .compiling import allow_overflow_in_vectors
 from .hardware import Hardware
 
 T = TypeVar("T")
@@ -14,6 +15,8 @@ R = TypeVar("R")
 _LEAST_SHARED_MEMORY = 4096
 _MOST_REMEMBERED = 4096  # each token count is a kind of its own
 _remembered: dict[Hashable, Any] = {}
+
+allow_overflow_in_vectors()
 
 
 def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> Any:
