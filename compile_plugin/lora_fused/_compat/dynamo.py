@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -60,9 +60,25 @@ def mark_static_address(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def dict_version() -> Callable[[Any], int]:
-    """It gives a number that is new after each change to a dict."""
-    return private("torch._C._dynamo.guards:dict_version")
+class _Contents:
+    """It hashes keys and values by identity, and keeps them so that no other object gets their ids."""
+
+    def __init__(self, source: dict[Any, Any]) -> None:
+        self._held = (*source, *source.values())
+
+    def __hash__(self) -> int:
+        return hash(tuple(map(id, self._held)))
+
+
+@functools.cache
+def dict_version() -> Callable[[Any], Hashable]:
+    """What it gives has a new hash after each change to a dict."""
+    version, owner = private("torch._C._dynamo.guards:dict_version"), type("Owner", (), {})()
+    owner.value = 0
+    before = version(vars(owner))
+    owner.value = 1
+    # The first releases of Python 3.13 do not tell torch when an attribute is set.
+    return version if version(vars(owner)) != before else _Contents
 
 
 def setting(name: str) -> Any:

@@ -49,13 +49,15 @@ def _paths_in_dicts() -> dict[Probe, list[Path]]:
 
 def _paths_in_tensors() -> dict[Probe, list[Path]]:
     sample = torch.zeros(200, device="cpu")[29:120].view(7, 13)
-    storage, aliases = sample.untyped_storage(), (sample.detach(), sample.data)
-    fields, same, recounted = (_words(each._cdata, _TENSOR_WORDS) for each in (sample, *aliases))
+    storage, aliases = sample.untyped_storage(), (sample.detach(), sample.data, sample.view(torch.int32))
+    fields, same, recounted, retyped = (_words(each._cdata, _TENSOR_WORDS) for each in (sample, *aliases))
     own = _head(sample).index(sample._cdata)
     held, before = (own, fields.index(storage._cdata)), _words(storage._cdata, _STORAGE_WORDS)
     address = (*held, before.index(storage.data_ptr()))
     # Only the version counter is shared with `detach()` and not with `.data`.
     (counter,) = (i for i in _changed(fields, recounted) if fields[i] == same[i] and i > held[1])
+    offset, count = fields.index(int(sample.storage_offset())), fields.index(sample.numel())
+    (dtype,) = (i for i in _changed(fields, retyped) if i > count)
     versions = _words(fields[counter], _COUNTER_WORDS)
     sample.add_(1)
     (version,) = _changed(versions, _words(fields[counter], _COUNTER_WORDS))
@@ -64,8 +66,8 @@ def _paths_in_tensors() -> dict[Probe, list[Path]]:
     flagged, alike = (_words(each.untyped_storage()._cdata, _STORAGE_WORDS) for each in (sample, other))
     (deleter,) = (i for i in _changed(before, flagged) if flagged[i] == alike[i] and i > 1)  # past the counts
     return {
-        Tensor.data_ptr: [address, (own, fields.index(int(sample.storage_offset())))],
-        Tensor.numel: [(own, fields.index(sample.numel()))],
+        Tensor.data_ptr: [address, (own, offset), (own, count), (own, dtype)],
+        Tensor.numel: [(own, count)],
         eager.storage_address(): [address],
         eager.is_unwritten(): [(*held, deleter)],
         eager.version_of: [(own, counter, version)],

@@ -69,8 +69,22 @@ def test_each_change_is_seen(change, contents, has_paths, monkeypatch):
     assert found.changed() == found.changed() == [1]
 
 
-def test_an_attribute_that_a_hot_loop_sets_is_seen():
+@pytest.mark.parametrize("view", [lambda flat: flat[16:16], lambda flat: flat.view(torch.bfloat16)[16:32]])
+def test_an_address_that_moves_with_the_size_or_the_dtype_is_seen(view):
+    flat, found = torch.zeros(64, device=DEVICE), Watch()
+    found[0] = seen = Snapshot()
+    seen.addresses(tensor := nn.Parameter(flat[16:32]))
+    assert found.changed() == found.changed() == []
+    tensor.data = view(flat)
+    assert found.changed() == [0]
+
+
+@pytest.mark.parametrize("has_versions", [True, False])
+def test_an_attribute_that_a_hot_loop_sets_is_seen(has_versions, monkeypatch):
     """CPython specialises such a store."""
+    if not has_versions:
+        memory.paths()
+        monkeypatch.setattr(dynamo, "dict_version", lambda: dynamo._Contents)
     owner, found = type("Owner", (), {})(), Watch()
     owner.value = 0
     for value in range(1, 200):

@@ -179,6 +179,7 @@ class Watch(Generic[Key]):
 
     def __init__(self) -> None:
         self._snapshots: dict[Key, Snapshot] = {}
+        self._in_words = memory.paths()  # found now, since a call may be under `jit.trace`
         self._joined: Snapshot | None = None
         self._words: memory.Words | None = None  # from when the joined one was last found to hold
         self._has_held = False  # until it has, its words may not be worth finding
@@ -197,7 +198,7 @@ class Watch(Generic[Key]):
 
     def changed(self) -> list[Key]:
         whole = self.whole()
-        if self._words and self._words.are_unchanged() and whole.holds(but_for=memory.paths()):
+        if self._words and self._words.are_unchanged() and whole.holds(but_for=self._in_words):
             return []
         words = whole.words() if self._has_held else None  # before the probes, for other threads' sake
         self._has_held = whole.holds()
