@@ -20,7 +20,7 @@ from torch.nn.utils import parametrize
 
 import lora_fused
 from graph_runs import no_compile
-from lora_fused._compat import private
+from lora_fused._compat import memory, private
 from lora_fused._prepared.kinds.linear import LinearLora
 from peft_models import MIX, assert_same_steps, base_llama, layer, logits, saved_adapter, small, twins
 from support import DEVICE, LENIENT, QUICK, assert_close, randn
@@ -374,3 +374,33 @@ def test_a_repeated_set_adapter_keeps_no_replaced_weight_alive():
     logits(fast)
     gc.collect()
     assert [each() for each in old] == [None, None]
+
+
+def one_linear_layer():
+    return (
+        peft.get_peft_model(
+            nn.Sequential(nn.Linear(32, 32)), LoraConfig(target_modules=["0"], init_lora_weights=False)
+        )
+        .to(DEVICE)
+        .eval()
+    )
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("sizes", [(32, 48), (48, 32)], ids=str)
+def test_a_base_that_no_longer_fits_its_adapters_is_an_error(sizes):
+    fast = lora_fused.compile(one_linear_layer(), options=QUICK)
+    fast(randn(2, 3, 32))
+    fast.base_model.model[0].base_layer = nn.Linear(*sizes, device=DEVICE)
+    with pytest.raises(
+        RuntimeError, match=f"from 32 to 32 features do not fit .* from {sizes[0]} to {sizes[1]}"
+    ):
+        fast(randn(2, 3, sizes[0]))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_as_the_first_call_of_a_process():
+    memory.paths.cache_clear()
+    plain, x = one_linear_layer(), randn(2, 3, 32)
+    traced = torch.jit.trace(lora_fused.prepare(copy.deepcopy(plain)), x)
+    assert_close(traced(x * 2), plain(x * 2))

@@ -40,7 +40,7 @@ def routed_product(x: Tensor, bank: Tensor, slots: Tensor, dtype: torch.dtype) -
 @dataclass(eq=False, slots=True)
 class ByAddress:
     table: Tensor
-    format: tuple[int, torch.dtype, torch.dtype]
+    format: tuple[int, torch.dtype, torch.dtype, int, int]  # the table's, then the adapters' input and output
 
     def takes(self, x: Tensor) -> bool:
         """A hook may have moved the layer, or made its input need a gradient."""
@@ -50,8 +50,14 @@ class ByAddress:
         return [rows.at_once(device)]
 
     def add(self, total: Tensor, tokens: Tensor, slots: Tensor, weights: Tensor | None) -> Tensor:
-        dtype = autocast_dtype(self.format[1], tokens.device)
-        out: Tensor = add_adapters(total, tokens, self.table, slots, weights, dtype, *self.format)
+        rank, wide, narrow, depth, width = self.format
+        if tokens.shape[-1] != depth or total.shape[-1] != width:  # no kernel could tell from an address
+            raise RuntimeError(
+                f"lora_fused: adapters from {depth} to {width} features do not fit a base layer "
+                f"from {tokens.shape[-1]} to {total.shape[-1]}"
+            )
+        dtype = autocast_dtype(wide, tokens.device)
+        out: Tensor = add_adapters(total, tokens, self.table, slots, weights, dtype, rank, wide, narrow)
         return out
 
 
@@ -225,7 +231,9 @@ class LinearLora(Lora):
         found = take_all(self.stacks, {"bias": (self.layer.out_features,), **shapes}, self.device, use)
         adapters: ByAddress | Stacked
         if format:
-            adapters = ByAddress(self._table(format, use), (*format,))
+            adapters = ByAddress(
+                self._table(format, use), (*format, self.layer.in_features, self.layer.out_features)
+            )
         else:
             adapters = Stacked(found["a"], found["b"], self.stacked_scales(use), self._dropout(use))
         return LinearOperands(
