@@ -97,6 +97,15 @@ def assert_same_logits(fast, plain, batch=None, **routing):
     assert_close(fast(**batch, **routing).logits, plain(**batch, **routing).logits)
 
 
+def assert_same_tokens(fast, plain, batch, repeats=1, **settings):
+    torch.manual_seed(1)
+    got = fast.generate(**batch, **settings)
+    if repeats > 1:  # PEFT repeats the names only for beams
+        settings["adapter_names"] = [name for name in settings["adapter_names"] for _ in range(repeats)]
+    torch.manual_seed(1)
+    assert torch.equal(got, plain.generate(**batch, **settings))
+
+
 def assert_same_steps(steps, model=None, tolerance=1e-4, **settings):
     """`steps(model)` gives the same tensors for a compiled model as for plain PEFT."""
     outcomes = []

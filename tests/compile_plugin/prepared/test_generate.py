@@ -12,7 +12,17 @@ import lora_fused
 from graph_runs import calls_of, no_compile, recorded_steps
 from lora_fused._prepared.call.inventory import Inventory
 from lora_fused._prepared.steps.replay import _Replay
-from peft_models import MIX, adapted, assert_same_steps, base_llama, layer, llama, small, twins
+from peft_models import (
+    MIX,
+    adapted,
+    assert_same_steps,
+    assert_same_tokens,
+    base_llama,
+    layer,
+    llama,
+    small,
+    twins,
+)
 from support import DEVICE, QUICK, randint
 
 # On a GPU, Inductor and its CUDA graphs are the point.
@@ -23,15 +33,6 @@ def padded(length=6, rows=5):
     mask = torch.ones(rows, length, dtype=torch.long, device=DEVICE)
     mask[0, :2] = 0
     return {"input_ids": randint(2, 131, rows, length) * mask, "attention_mask": mask, "max_new_tokens": 6}
-
-
-def assert_same_tokens(fast, plain, batch, repeats=1, **settings):
-    torch.manual_seed(1)
-    got = fast.generate(**batch, **settings)
-    if repeats > 1:  # PEFT repeats the names only for beams
-        settings["adapter_names"] = [name for name in settings["adapter_names"] for _ in range(repeats)]
-    torch.manual_seed(1)
-    assert torch.equal(got, plain.generate(**batch, **settings))
 
 
 @pytest.mark.parametrize(
