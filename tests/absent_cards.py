@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -56,6 +57,7 @@ def pretend(target):
     for module in (heads, lookup, gather_matmul, projection, training):
         module.hardware = lambda device: card
     builds = []
+    warnings.filterwarnings("error", module="triton")  # users would see it at their first call
     torch.Tensor.addmm_ = lambda out, *_: out  # slow on a CPU, and no result is read
 
     def launcher(kernel, grid):

@@ -117,7 +117,8 @@ def prefetch_rows(
     WIDE: tl.constexpr, NARROW: tl.constexpr,
 ) -> None:  # fmt: skip
     """Has those rows of a table's B brought to the L2 cache, from Hopper on. `first` is a multiple of 16."""
-    row = rank * tl.where(form & IS_NARROW, NARROW.primitive_bitwidth // 8, WIDE.primitive_bitwidth // 8)
+    is_narrow = (form & IS_NARROW) != 0
+    row = rank * tl.where(is_narrow, NARROW.primitive_bitwidth // 8, WIDE.primitive_bitwidth // 8)
     size = (stop - first) * row // ALIGNMENT * ALIGNMENT
     tl.inline_asm_elementwise(
         _PREFETCH, "=&r,l,r", [address + first * row, size.to(tl.int32)], tl.int32, False, 1
