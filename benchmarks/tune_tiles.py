@@ -13,10 +13,10 @@ from triton.runtime.errors import OutOfResources
 
 from lora_fused._cli.timing import relative_error
 from lora_fused_kernels.gpu.hardware import Tiles, hardware
-from lora_fused_kernels.lora.factors import Dtypes, Factors
+from lora_fused_kernels.lora.factors import Dtypes, Factors, Routing
 from lora_fused_kernels.lora.gpu.many_tokens import Gradient, Shrink
 from lora_fused_kernels.lora.gpu.tuning import TilePlan
-from lora_fused_kernels.lora.gpu.wide_adapter import Columns, Layout, Matrices
+from lora_fused_kernels.lora.gpu.wide_adapter import Columns, Matrices
 
 from .layer import GROUPS, random_group
 from .timing import Step, device_ms
@@ -52,9 +52,9 @@ def _steps(case: Case) -> dict[TilePlan | None, Step]:
     def planned(plan: TilePlan | None) -> Step:
         if case.kernel == "shrink":
             shrink = Shrink([x], matrices, columns, factors, DTYPES, plan)
-            return lambda: shrink([x], a, Layout(), factors)
+            return lambda: shrink([x], a, Routing(), factors)
         gradient = Gradient(inputs, matrices, columns, factors, DTYPES, plan=plan)
-        return lambda: gradient(inputs, lows, a, None, None, Layout(), factors, outs) or outs[-1]
+        return lambda: gradient(inputs, lows, a, Routing(), factors, outs) or outs[-1]
 
     steps, want = {}, planned(None)().clone()
     for plan in _plans(case, card.processors):

@@ -22,13 +22,14 @@ class Factors(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """Of a projection that trains. It is all None if every token uses the same adapters."""
+    """Of one call, as the kernels take it. It is all None if every token uses the same adapters."""
 
     slots: Tensor | None = None
-    order: Tensor | None = None
-    bounds: Tensor | None = None  # of each slot's run in that order
-    places: Tensor | None = None
+    places: Tensor | None = None  # and `ranges`: see `gpu/packing_kernels.py`
     ranges: Tensor | None = None
+    order: Tensor | None = None  # of the rows by slot, in training
+    bounds: Tensor | None = None  # of each slot's run in that order
+    strengths: Tensor | None = None
 
 
 class Dtypes(NamedTuple):

@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..library import define_opaque, without_autocast
 from ..routing import group_rows
-from .columns import FIELDS, MOST_MIXED, TILE, padded
+from .columns import MOST_MIXED, TILE, new_layout, padded, tiles_of_runs
 from .factors import Dtypes, Factors, Gradients, Needs, Routing
 from .four_bits import FourBits
 from .joining import joined, layer_of
@@ -59,7 +59,8 @@ def _routing(p: Projection, room: int, window: int) -> Routing:
         group_rows(slots) if p.order is None else p.order,
         (slots < each_slot[:, None]).sum(1).int(),
     )
-    return Routing(slots, order, bounds, *lay_out(slots, bounds, p.x.shape[0], room, window))
+    places, ranges = lay_out(slots, bounds, p.x.shape[0], room, window)
+    return Routing(slots, places, ranges, order, bounds)
 
 
 def _window(p: Projection, room: int) -> Any:
@@ -143,16 +144,17 @@ def _kernels() -> Any:
 
 
 def _new_layout(slots: Tensor, bounds: Tensor, tokens: int, *_: int) -> tuple[Tensor, Tensor]:
-    """With as many ranges as sorted tokens can take."""
-    return slots.new_empty((bounds.shape[0], FIELDS)), slots.new_empty(
-        (tokens // TILE + bounds.shape[0] + 1, FIELDS)
-    )
+    """With ranges enough for sorted tokens: a run for each slot, and two of rows with none."""
+    slot_count = bounds.shape[0] - 1
+    return new_layout(slots, slot_count, tiles_of_runs(tokens, slot_count + 2))
 
 
 def _lay_out(slots: Tensor, bounds: Tensor, tokens: int, room: int, window: int) -> tuple[Tensor, Tensor]:
     layout = _new_layout(slots, bounds, tokens)
     if tokens:
-        _kernels().lay_out(*layout, slots, bounds, tokens, room, window)
+        _kernels().lay_out(
+            Routing(slots, *layout, bounds=bounds), slots, tokens, len(bounds) - 1, room, window
+        )
     return layout
 
 
@@ -166,23 +168,23 @@ def _shrink(x: Tensor, a: Sequence[Tensor], *args: Any) -> list[Tensor]:
     """[siblings, tokens, window]: `(x * mask) @ a.T`, gated but not scaled; if asked, also without gates."""
     if not x.shape[0]:
         return _new_lows(x, a, *args)
-    routing, factors, dtypes = Routing(*args[:5]), Factors(*args[5:9]), Dtypes(*args[9:11])
-    window, keeps_ungated = args[11:]
+    routing, factors, dtypes = Routing(*args[:6]), Factors(*args[6:10]), Dtypes(*args[10:12])
+    window, keeps_ungated = args[12:]
     ungated = x.new_zeros((len(a), len(x), window), dtype=torch.float32) if keeps_ungated else None
     lows = _kernels().shrink(x, a, routing, factors, dtypes, window, ungated)
     return [lows] if ungated is None else [lows, ungated]
 
 
 def _new_outputs(lows: Tensor, b: Sequence[Tensor], *args: Any) -> list[Tensor]:
-    return [lows.new_empty((lows.shape[1], each.shape[-2]), dtype=args[7]) for each in b]
+    return [lows.new_empty((lows.shape[1], each.shape[-2]), dtype=args[8]) for each in b]
 
 
 def _expand(lows: Tensor, b: Sequence[Tensor], *args: Any) -> list[Tensor]:
     """`linear(x, weight, bias)` or `addend`, plus `scale * low @ b.T`."""
     if not lows.shape[1]:
         return _new_outputs(lows, b, *args)
-    routing, scales, dtypes, gpu = Routing(*args[:5]), args[5], Dtypes(*args[6:8]), _kernels()
-    base, stored = gpu.Base(*args[8:12]), FourBits(*args[12:])
+    routing, scales, dtypes, gpu = Routing(*args[:6]), args[6], Dtypes(*args[7:9]), _kernels()
+    base, stored = gpu.Base(*args[9:13]), FourBits(*args[13:])
     with without_autocast(lows.device):
         outs: list[Tensor] = gpu.expand(base, stored, lows, b, routing, Factors(scales, ()), dtypes)
     return outs
@@ -202,11 +204,11 @@ def _new_gradients(
 def _backward(*args: Any) -> list[Tensor]:
     gpu = _kernels()
     s, factors, dtypes = (
-        gpu.Saved(*args[:6], Routing(*args[6:11])),
-        Factors(*args[11:15]),
-        Dtypes(*args[15:17]),
+        gpu.Saved(*args[:6], Routing(*args[6:12])),
+        Factors(*args[12:16]),
+        Dtypes(*args[16:18]),
     )
-    stored, needs = FourBits(*args[17:20]), Needs(*args[20])
+    stored, needs = FourBits(*args[18:21]), Needs(*args[21])
     if not s.x.shape[0]:
         return [each.zero_() for each in _new_gradients(s.lows, s.x, s.a, s.b, needs).flat()]
     found = _new_gradients(s.lows, s.x, s.a, s.b, needs._replace(x=False))

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from ...gpu.hardware import ceil_div, dot_precision, power_of_two, suits_tma
 from ...library import HALF_DTYPES
-from ..factors import Dtypes, Factors
+from ..factors import Dtypes, Factors, Routing
 from ..problem import Projection
 from . import tuning
 from .gradient_kernels import lora_fused_gradient, lora_fused_sum_gradients
 from .operands import filled, flags_of, strides_of
 from .tile_kernels import lora_fused_sum_lows, lora_fused_tile_expand, lora_fused_tile_shrink
-from .wide_adapter import Columns, Layout, Matrices, Packing
+from .wide_adapter import Columns, Matrices, Packing
 
 
 def _precision(columns: Columns, dtypes: Dtypes) -> str:
@@ -40,6 +40,7 @@ class Lows:
     ) -> None:
         tokens, present = columns.tokens, filled(gates)
         self._shape, self._dtype = (columns.siblings, tokens, columns.window), dtypes.lows
+        self._order_in = columns.order_in
         self.parts = (matrices.tiles(span), tokens, columns.window)
         self._numbers = (
             strides_of(present) if present else None, matrices.ranks, columns.starts,
@@ -55,11 +56,12 @@ class Lows:
         )  # fmt: skip
 
     def arguments(
-        self, like: Tensor, parts: Tensor | None, layout: Layout, factors: Factors, ungated: Tensor | None
+        self, like: Tensor, parts: Tensor | None, routing: Routing, factors: Factors, ungated: Tensor | None
     ) -> tuple[Any, ...]:
         """The first ones of both kernels, beginning with the new products."""
         lows = like.new_empty(self._shape, dtype=self._dtype)
-        return (lows, ungated, parts, *layout, filled(factors.gates), *self._numbers)
+        routed = (routing.slots, self._order_in(routing), routing.strengths, routing.places, routing.ranges)
+        return (lows, ungated, parts, *routed, filled(factors.gates), *self._numbers)
 
     def add_up(self, arguments: tuple[Any, ...]) -> None:
         self._sum(*arguments, self._workers)
@@ -100,12 +102,12 @@ class Shrink:
         )  # fmt: skip
 
     def __call__(
-        self, inputs: Sequence[Tensor], sources: Sequence[Tensor], layout: Layout, factors: Factors,
+        self, inputs: Sequence[Tensor], sources: Sequence[Tensor], routing: Routing, factors: Factors,
         ungated: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
-        packed, _ = self._packing(sources, layout)
+        packed, _ = self._packing(sources, routing)
         parts = packed.new_empty(self._lows.parts, dtype=torch.float32) if self._has_parts else None
-        arguments = self._lows.arguments(packed, parts, layout, factors, ungated)
+        arguments = self._lows.arguments(packed, parts, routing, factors, ungated)
         dropout = _dropout(factors) if self._drops else (None, None)
         self._shrink(*arguments, self._workers, tuple(inputs), packed, *dropout, *self._numbers)
         if self._has_parts:
@@ -135,7 +137,7 @@ class Expand:
         self._shapes, self._out_dtype = [(columns.tokens, width) for width in widths], out_dtype
         self._is_backward, self._drops = matrices.is_a, matrices.is_a and factors.seed is not None
         self._packing = Packing(matrices, columns, dtypes.lows, precision, is_last=True)
-        self._gemm = None
+        self._order_in, self._gemm = columns.order_in, None
         depth = sum(each.shape[1] for each in base.inputs)
         if self._suits_gemm(base, columns, dtypes) and tuning.gemm_pays(depth, widths, columns):
             from .hopper_gemm import Gemm
@@ -163,19 +165,19 @@ class Expand:
         return are_alike and all(map(suits_tma, operands)) and not any(n % 8 for _, n in self._shapes)
 
     def __call__(
-        self, base: Base, lows: Tensor, sources: Sequence[Tensor], layout: Layout, factors: Factors
+        self, base: Base, lows: Tensor, sources: Sequence[Tensor], routing: Routing, factors: Factors
     ) -> list[Tensor]:
-        packed, broken = self._packing(sources, layout, factors.kept_scales())
+        packed, broken = self._packing(sources, routing, factors.kept_scales())
         outs = [lows.new_empty(shape, dtype=self._out_dtype) for shape in self._shapes]
         if self._gemm:
-            self._gemm(base.inputs, base.weights, base.biases, lows, packed, layout.ranges, outs)
+            self._gemm(base.inputs, base.weights, base.biases, lows, packed, routing.ranges, outs)
         else:
-            self._around_library(base, lows, packed, layout, factors, outs)
-        self._packing.restore_nans(outs, broken, layout)
+            self._around_library(base, lows, packed, routing, factors, outs)
+        self._packing.restore_nans(outs, broken, routing)
         return outs
 
     def _around_library(
-        self, base: Base, lows: Tensor, packed: Tensor, layout: Layout, factors: Factors, outs: list[Tensor]
+        self, base: Base, lows: Tensor, packed: Tensor, routing: Routing, factors: Factors, outs: list[Tensor]
     ) -> None:
         """Written first, the delta costs one pass over the output: the GEMM's arithmetic hides reading it."""
         addends = base.addends
@@ -187,7 +189,7 @@ class Expand:
                 addends, products = [torch.mm(x, weight, out=out) for out, x, weight in products], []
         self._expand(
             tuple(outs), filled(addends, dense=True), filled(base.biases, dense=True), lows, packed,
-            layout.order, layout.ranges, *(_dropout(factors) if self._drops else (None, None)),
+            self._order_in(routing), routing.ranges, *(_dropout(factors) if self._drops else (None, None)),
             *self._numbers,
         )  # fmt: skip
         for out, x, weight in products:
@@ -233,16 +235,15 @@ class Gradient:
         )  # fmt: skip
 
     def __call__(
-        self, inputs: Sequence[Tensor], lows: Tensor, sources: Sequence[Tensor], order: Tensor | None,
-        bounds: Tensor | None, layout: Layout, factors: Factors, outs: Sequence[Tensor],
-        ungated: Tensor | None = None,
+        self, inputs: Sequence[Tensor], lows: Tensor, sources: Sequence[Tensor], routing: Routing,
+        factors: Factors, outs: Sequence[Tensor], ungated: Tensor | None = None,
     ) -> Tensor | None:  # fmt: skip
         """It fills `outs`, and returns the backward shrink's result if it did that."""
         parts = lows.new_empty(self._parts, dtype=torch.float32) if self._parts else None
         low_parts = lows.new_empty(self._lows.parts, dtype=torch.float32) if self._lows else None
-        first = (tuple(outs), factors.kept_scales(), parts, bounds)
+        first = (tuple(outs), factors.kept_scales(), parts, routing.bounds)
         self._gradient(
-            *first, *self._first_numbers, tuple(inputs), lows, order, layout.places,
+            *first, *self._first_numbers, tuple(inputs), lows, routing.order, routing.places,
             *(_dropout(factors) if self._drops else (None, None)), self._lows and tuple(sources), low_parts,
             *self._last_numbers,
         )  # fmt: skip
@@ -250,7 +251,7 @@ class Gradient:
             self._sum(*first, *self._sum_numbers)
         if not self._lows:
             return None
-        self._lows.add_up(arguments := self._lows.arguments(lows, low_parts, layout, factors, ungated))
+        self._lows.add_up(arguments := self._lows.arguments(lows, low_parts, routing, factors, ungated))
         low_grads: Tensor = arguments[0]
         return low_grads
 
@@ -267,6 +268,6 @@ class ManyTokens:
 
     def __call__(self, p: Projection) -> list[Tensor]:
         a, b, factors = p.tables or p.a, p.tables or p.b, Factors(p.scales, p.gates)
-        layout = self._columns.lay_out(a, p.slots, p.strengths)
-        lows = self.shrink([p.x], a, layout, factors)
-        return self.expand(Base([p.x], p.weights, p.biases, p.addends), lows, b, layout, factors)
+        routing = self._columns.lay_out(a, p.slots, p.strengths)
+        lows = self.shrink([p.x], a, routing, factors)
+        return self.expand(Base([p.x], p.weights, p.biases, p.addends), lows, b, routing, factors)

@@ -12,7 +12,7 @@ from ..four_bits import FourBits
 from . import tuning
 from .four_bits import unpacked
 from .many_tokens import Base, Expand, Gradient, Shrink, with_dense_rows
-from .wide_adapter import Columns, Layout, Matrices
+from .wide_adapter import Columns, Matrices
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,21 +25,13 @@ def _planned(
     return run_planned((kind, like.device, dtypes, dot_precision(card, dtypes.out)), card, plan, run)
 
 
-def lay_out(
-    places: Tensor, ranges: Tensor, slots: Tensor, bounds: Tensor, tokens: int, room: int, window: int
-) -> None:
+def lay_out(routing: Routing, slots: Tensor, tokens: int, slot_count: int, room: int, window: int) -> None:
     def plan() -> Columns:
-        banks = Matrices(True, widths=(0,), ranks=(room,), slot_count=len(bounds) - 1, strides=None)
+        banks = Matrices(True, widths=(0,), ranks=(room,), slot_count=slot_count, strides=None)
         return Columns(banks, tokens, slots, window, slots.device, hardware(slots.device))
 
-    columns = remembered((lay_out, kinds_of((slots, bounds)), slots.device, tokens, room, window), plan)
-    columns.fill(places, ranges, [slots], slots, bounds)  # the kernel reads no bank
-
-
-def _layout(routing: Routing, columns: Columns) -> Layout:
-    return Layout(
-        routing.slots, routing.order if columns.is_sorted else None, None, routing.places, routing.ranges
-    )
+    columns = remembered((lay_out, kinds_of(routing), slots.device, tokens, room, window), plan)
+    columns.fill(routing, [slots])  # the kernel reads no bank
 
 
 def shrink(
@@ -49,16 +41,14 @@ def shrink(
     """It also fills `ungated`, with the products before their gates."""
     x = with_dense_rows(x)
 
-    def plan(card: Hardware) -> tuple[Columns, Shrink]:
+    def plan(card: Hardware) -> Shrink:
         matrices = Matrices.of(a, True, len(a))
         columns = Columns(matrices, len(x), routing.slots, window, x.device, card)
-        return columns, Shrink([x], matrices, columns, factors, dtypes)
-
-    def run(planned: tuple[Columns, Shrink]) -> Tensor:
-        return planned[1]([x], a, _layout(routing, planned[0]), factors, ungated)
+        return Shrink([x], matrices, columns, factors, dtypes)
 
     kinds = kinds_of((x, *routing, ungated, factors.seed, *a, *factors.gates))
-    return _planned((shrink, kinds, window, *factors.rates), x, dtypes, plan, run)
+    kind = (shrink, kinds, window, *factors.rates)
+    return _planned(kind, x, dtypes, plan, lambda run: run([x], a, routing, factors, ungated))
 
 
 def expand(
@@ -68,16 +58,14 @@ def expand(
     if stored.codes:
         base = base._replace(weights=unpacked(base.weights, stored, base.inputs[0], hardware(lows.device)))
 
-    def plan(card: Hardware) -> tuple[Columns, Expand]:
+    def plan(card: Hardware) -> Expand:
         matrices = Matrices.of(b, False, len(b))
         columns = Columns(matrices, lows.shape[1], routing.slots, lows.shape[2], lows.device, card)
-        return columns, Expand(base, matrices, columns, factors, dtypes, dtypes.out)
-
-    def run(planned: tuple[Columns, Expand]) -> list[Tensor]:
-        return planned[1](base, lows, b, _layout(routing, planned[0]), factors)
+        return Expand(base, matrices, columns, factors, dtypes, dtypes.out)
 
     kinds = kinds_of((lows, *routing, *b, *base.inputs, *base.weights, *base.biases, *base.addends))
-    return _planned((expand, kinds, len(base.weights)), lows, dtypes, plan, run)
+    kind = (expand, kinds, len(base.weights))
+    return _planned(kind, lows, dtypes, plan, lambda run: run(base, lows, b, routing, factors))
 
 
 class Saved(NamedTuple):
@@ -95,25 +83,24 @@ class Saved(NamedTuple):
 class _Backward:
     def __init__(self, s: Saved, factors: Factors, dtypes: Dtypes, needs: Needs, card: Hardware) -> None:
         a, b, siblings = Matrices.of(s.a, True, len(s.a)), Matrices.of(s.b, False, len(s.b)), len(s.a)
-        self._columns = Columns(a, len(s.x), s.routing.slots, s.lows.shape[2], s.x.device, card)
-        common, goes_on = (self._columns, factors, dtypes), needs.x or needs.a or needs.gates
-        is_joint = goes_on and needs.b and self._columns.window <= tuning.MOST_JOINT_RANK
+        columns = Columns(a, len(s.x), s.routing.slots, s.lows.shape[2], s.x.device, card)
+        common, goes_on = (columns, factors, dtypes), needs.x or needs.a or needs.gates
+        is_joint = goes_on and needs.b and columns.window <= tuning.MOST_JOINT_RANK
         self._of_b = Gradient(s.grads, b, *common, shrinks=is_joint) if needs.b else None
         self._shrink = Shrink(s.grads, b, *common) if goes_on and not is_joint else None
         self._of_a = Gradient([s.x] * siblings, a, *common) if needs.a else None
         self._of_x = Expand(Base(s.grads, s.weights), a, *common, s.x.dtype) if needs.x else None
 
     def __call__(self, s: Saved, factors: Factors, found: Gradients) -> Gradients:
-        layout, low_grads = _layout(s.routing, self._columns), None
-        routing = (s.routing.order, s.routing.bounds, layout, factors)
+        routing, low_grads = s.routing, None
         if self._of_b:
-            low_grads = self._of_b(s.grads, s.lows, s.b, *routing, found.b, found.ungated)
+            low_grads = self._of_b(s.grads, s.lows, s.b, routing, factors, found.b, found.ungated)
         if self._shrink:
-            low_grads = self._shrink(s.grads, s.b, layout, factors, found.ungated)
+            low_grads = self._shrink(s.grads, s.b, routing, factors, found.ungated)
         if low_grads is not None and self._of_a:
-            self._of_a([s.x] * len(s.a), low_grads, s.a, *routing, found.a)
+            self._of_a([s.x] * len(s.a), low_grads, s.a, routing, factors, found.a)
         if low_grads is not None and self._of_x:
-            (x_grad,) = self._of_x(Base(s.grads, s.weights), low_grads, s.a, layout, factors)
+            (x_grad,) = self._of_x(Base(s.grads, s.weights), low_grads, s.a, routing, factors)
             return found._replace(x=x_grad)
         return found
 

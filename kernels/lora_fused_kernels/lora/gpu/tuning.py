@@ -9,7 +9,7 @@ import torch
 
 from ...gpu.hardware import Hardware, Tiles, block_for, ceil_div, dot_precision, fit, power_of_two
 from ...routing import TILE_TOKENS
-from ..columns import MOST_MIXED, TILE
+from ..columns import MOST_MIXED, TILE, tiles_of_runs
 from ..grouped import suits_grouped_mm
 from ..problem import Projection
 from . import by_library
@@ -79,10 +79,8 @@ def _tiles_for_four_bits(p: Projection, card: Hardware) -> Tiles:
 
 
 def token_tiles(p: Projection, tiles: Tiles) -> int:
-    """With runs, the most that they can take."""
     tokens = p.x.shape[0]
-    runs = 1 if p.run_ends is None else min(len(p.run_ends), tokens)
-    return runs + (tokens - runs) // tiles.tokens
+    return tiles_of_runs(tokens, 1 if p.run_ends is None else min(len(p.run_ends), tokens), tiles.tokens)
 
 
 def gemm_programs(p: Projection, tiles: Tiles) -> int:

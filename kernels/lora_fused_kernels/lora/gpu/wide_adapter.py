@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ...gpu.hardware import TRITON_DTYPES, Hardware, block_for, ceil_div, power_of_two
 from ...gpu.launching import Launcher
-from ..columns import FIELDS, STEP, TILE, padded
+from ..columns import STEP, TILE, new_layout, padded, tiles_of_runs
+from ..factors import Routing
 from ..problem import Projection
 from . import packing_kernels as kernels
 from .operands import strides_of
@@ -59,16 +60,6 @@ class Matrices(NamedTuple):
         return sum(ceil_div(width, block_n) for width in self.widths)
 
 
-class Layout(NamedTuple):
-    """One call's routing, as the kernels take it. Without routing it is all None."""
-
-    slots: Tensor | None = None
-    order: Tensor | None = None  # only if tokens are taken in this order
-    strengths: Tensor | None = None
-    places: Tensor | None = None
-    ranges: Tensor | None = None
-
-
 class Columns:
     """How many columns the wide adapter has for one kind of call, and how many a token's product stores."""
 
@@ -97,8 +88,7 @@ class Columns:
         self.window = window or (needed if self.is_mixed or self.stack > 1 else self.room)
         self.capacity, self.is_sorted = max(needed, self.window), self.is_mixed and self.window < needed
         if self.is_sorted:
-            runs = min(self.slot_count + 2, len(slots))
-            self.positions = (runs + (tokens - runs) // TILE) * TILE
+            self.positions = tiles_of_runs(tokens, min(self.slot_count + 2, len(slots))) * TILE
         # With one adapter to a tile, each is put at the window's start.
         self._numbers = (
             matrices.ranks, tokens, self.row_length, self.stack, self.slot_count, self.capacity,
@@ -127,22 +117,23 @@ class Columns:
             not is_one_adapter or self.room % min(block_for(self.room), STEP) != 0
         )  # the GEMM takes whole steps
 
-    def fill(
-        self, places: Tensor, ranges: Tensor, sources: Sequence[Tensor], slots: Tensor, bounds: Tensor | None
-    ) -> None:
-        self._lay_out(
-            slots, bounds if self.is_sorted else None, places, ranges, tuple(sources), *self._numbers
-        )
+    def order_in(self, routing: Routing) -> Tensor | None:
+        """That in which tiles take their tokens."""
+        return routing.order if self.is_sorted else None
 
-    def lay_out(self, sources: Sequence[Tensor], slots: Tensor | None, strengths: Tensor | None) -> Layout:
+    def fill(self, routing: Routing, sources: Sequence[Tensor]) -> None:
+        """Its `places` and `ranges`."""
+        bounds = routing.bounds if self.is_sorted else None
+        self._lay_out(routing.slots, bounds, routing.places, routing.ranges, tuple(sources), *self._numbers)
+
+    def lay_out(self, sources: Sequence[Tensor], slots: Tensor | None, strengths: Tensor | None) -> Routing:
         """For tokens in their own order."""
         if slots is None:
-            return Layout()
+            return Routing()
         slots, strengths = slots.contiguous(), None if strengths is None else strengths.contiguous()
-        places = slots.new_empty((self.slot_count + 1, FIELDS))
-        ranges = slots.new_empty((ceil_div(self.tokens, TILE), FIELDS))
-        self.fill(places, ranges, sources, slots, None)
-        return Layout(slots, None, strengths, places, ranges)
+        layout = new_layout(slots, self.slot_count, ceil_div(self.tokens, TILE))
+        self.fill(routing := Routing(slots, *layout, strengths=strengths), sources)
+        return routing
 
 
 class Packing:
@@ -182,15 +173,15 @@ class Packing:
         )
 
     def __call__(
-        self, sources: Sequence[Tensor], layout: Layout, scales: Sequence[float] = ()
+        self, sources: Sequence[Tensor], routing: Routing, scales: Sequence[float] = ()
     ) -> tuple[Tensor, Tensor | None]:
         """The copy, and what `restore_nans` needs."""
         packed = sources[0].new_empty(self._shape, dtype=self._dtype)
         broken = packed.new_empty(self._flags, dtype=torch.int8) if self._flags else None
-        self._pack(tuple(sources), tuple(scales) or None, layout.places, packed, broken, *self._numbers)
+        self._pack(tuple(sources), tuple(scales) or None, routing.places, packed, broken, *self._numbers)
         return packed, broken
 
-    def restore_nans(self, outs: Sequence[Tensor], broken: Tensor | None, layout: Layout) -> None:
+    def restore_nans(self, outs: Sequence[Tensor], broken: Tensor | None, routing: Routing) -> None:
         if broken is not None:
             outs = tuple(outs) * self._outputs_each
-            self._restore(outs, broken, layout.slots, layout.places, *self._restore_numbers)
+            self._restore(outs, broken, routing.slots, routing.places, *self._restore_numbers)
