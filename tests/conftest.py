@@ -5,7 +5,9 @@ import sys
 import pytest
 import torch
 
-if not torch.cuda.is_available():
+if torch.cuda.is_available():
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # or `from_pretrained` downloads code, and fails offline
+else:
     os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are defined
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # the workers already share the cores
