@@ -20,17 +20,15 @@ test-xla: .venv-xla/installed
 	$(ON_XLA) -m pytest -n 2 --dist worksteal -m "" tests/xla $(ARGS)
 
 # Without the caching allocator each tensor has bounds of its own, but CUDA graphs cannot be captured.
-SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1
-OURS := --kernel-name kns=lora_fused
-SMALL := $(BIN)/pytest -m "" \
-	-k "not (builds or past_32_bits or on_the_device or graph_replay or model_sized or opcheck or decomposed)"
+SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=lora_fused
+UNFIT := past_32_bits or on_the_device or graph_replay or model_sized or opcheck or decomposed
+NO_LAUNCH := test_builds or test_limits or test_compiling or test_cpu_kernel
+SMALL := $(BIN)/pytest -m "" -k "not ($(UNFIT) or $(NO_LAUNCH))" tests/kernels
 
-# Under a kernel filter, racecheck crashes in the cuBLAS kernels that the projection's tests reach.
-# On Hopper it also reports the GEMM's entry; docs/architecture.md says why that is no race.
+# On Hopper, racecheck reports the GEMM's entry; docs/architecture.md says why that is no race.
 sanitize: $(INSTALLED)
-	$(SANITIZE) --tool memcheck $(OURS) $(SMALL) tests/kernels
-	$(SANITIZE) --tool racecheck $(OURS) $(SMALL) tests/kernels --ignore tests/kernels/test_projection.py
-	$(SANITIZE) --tool racecheck $(SMALL) tests/kernels/test_projection.py
+	$(SANITIZE) --tool memcheck $(SMALL)
+	$(SANITIZE) --tool racecheck $(SMALL) -p matmuls_on_the_host
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
