@@ -6,7 +6,7 @@ offset is assumed: each is found in a sample, and a probe whose field is not fou
 
 import ctypes
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from torch import Tensor
 from . import dynamo, eager
 
 Path = tuple[int, ...]  # in words: from an object to a pointer, from its target to the next, and so on
-Probe = Callable[[Any], Any]
+Probe = Callable[[Any], Hashable]
 
 _WORD = 8
 _TENSOR_WORDS, _STORAGE_WORDS, _COUNTER_WORDS = 22, 6, 3  # the least that their C++ objects have
@@ -48,15 +48,16 @@ def _paths_in_dicts() -> dict[Probe, list[Path]]:
 
 
 def _paths_in_tensors() -> dict[Probe, list[Path]]:
-    sample = torch.zeros(200, device="cpu")[29:120].view(7, 13)
+    # A tensor has room for five sizes and strides, and those that it does not use hold whatever lay there.
+    sample = torch.zeros(3000, device="cpu")[29:2339].view(2, 3, 5, 7, 11)
     storage, aliases = sample.untyped_storage(), (sample.detach(), sample.data, sample.view(torch.int32))
     fields, same, recounted, retyped = (_words(each._cdata, _TENSOR_WORDS) for each in (sample, *aliases))
     own = _head(sample).index(sample._cdata)
     held, before = (own, fields.index(storage._cdata)), _words(storage._cdata, _STORAGE_WORDS)
     address = (*held, before.index(storage.data_ptr()))
-    # Only the version counter is shared with `detach()` and not with `.data`.
-    (counter,) = (i for i in _changed(fields, recounted) if fields[i] == same[i] and i > held[1])
     offset, count = fields.index(int(sample.storage_offset())), fields.index(sample.numel())
+    # Only the version counter is shared with `detach()` and not with `.data`.
+    (counter,) = (i for i in _changed(fields, recounted) if fields[i] == same[i] and held[1] < i < offset)
     (dtype,) = (i for i in _changed(fields, retyped) if i > count)
     versions = _words(fields[counter], _COUNTER_WORDS)
     sample.add_(1)

@@ -103,3 +103,13 @@ def test_without_a_change_no_tensor_or_module_is_asked(contents, monkeypatch):
     monkeypatch.setattr(watch, "_probed", lambda probe, items: asked.add(probe) or probed(probe, items))
     assert not found.changed()
     assert asked <= {torch.Tensor.storage_offset, *[dynamo.dict_version()] * (sys.version_info >= (3, 13))}
+
+
+def test_the_words_that_are_found_do_not_depend_on_what_was_freed():
+    """A tensor leaves the sizes of the axes that it lacks as the last one in its memory had them."""
+    found = []
+    for size in range(1, 200):
+        others = [torch.empty((size,) * 5, device="meta") for _ in range(16)]
+        del others
+        found.append(memory.paths.__wrapped__())
+    assert torch.Tensor.data_ptr in found[0] and found == found[:1] * len(found)

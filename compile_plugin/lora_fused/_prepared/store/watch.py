@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..._compat import dynamo, eager, memory, xla
+from ..._compat.memory import Probe
 from ..._context import set_to
 
 Key = TypeVar("Key", bound=Hashable)
-Probe = Callable[[Any], Hashable]
 Gate = Callable[[], int] | None
 
 # Whoever finds a storage written flags it anew, and notes that here for its other watchers.
