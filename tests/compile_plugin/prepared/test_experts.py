@@ -11,6 +11,7 @@ from torch import nn
 
 import lora_fused
 from graph_runs import no_compile, recordings
+from lora_fused._prepared.subclassing import state_of
 from peft_models import MIX, adapted, alone, assert_same_steps, logits, mixture, prompt, twins
 from support import (
     DEVICE,
@@ -156,6 +157,31 @@ def test_training_and_evaluating_in_turn(tmp_path):
         return [*seen, logits(loaded), logits(model.merge_and_unload())]
 
     assert_same_steps(steps, mixture(), 2e-4)
+
+
+@pytest.mark.parametrize("evaluations", [0, 1, 2])
+@pytest.mark.parametrize("between", ["a0", "a1"])
+def test_a_write_is_seen_after_training_that_read_no_adapter_anew(evaluations, between):
+    plain = mixture()
+    fast = lora_fused.prepare(copy.deepcopy(plain))
+    fast.set_requires_grad(["a0", "a1"])
+
+    def write():
+        for wrapper in (*wrappers(fast), *wrappers(plain)):
+            wrapper.lora_B["a0"].weight.data.mul_(-1.1)
+
+    def train(name):
+        gradients(fast, **prompt(), adapter_names=[name] * len(MIX))
+        fast.zero_grad()
+        write()
+        return state_of(fast).inventory.changes
+
+    for _ in range(evaluations):
+        assert_close(logits(fast), logits(plain))
+    assert len({*[train("a0") for _ in range(4)][1:]}) == 1
+    for change in (lambda: None, write, lambda: train(between), write, write):
+        change()
+        assert_close(logits(fast), logits(plain))
 
 
 def test_generate_with_a_mix_and_beams():

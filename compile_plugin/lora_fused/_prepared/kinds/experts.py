@@ -97,6 +97,8 @@ class Experts(Parameter):
         super().__init__(layer)
         count = self._count = self.layer.num_experts
         self._addresses = Addresses(count)
+        self._trains = False  # its last operands did
+        self._copied: dict[str, object] = {}  # it changes with each copy of a B
         self.stacks["a"] = Stack(view=lambda a: a.unflatten(0, (count, -1)))
         self.stacks["b"] = Stack(view=lambda b: b.unflatten(1, (-1, count)).permute(2, 0, 1))
 
@@ -134,9 +136,14 @@ class Experts(Parameter):
         )
 
     def watch(self, name: str, seen: Snapshot, *tensors: Tensor) -> None:
+        """B's values matter only to the table's copy. Training writes to B on each step, and makes none."""
         a, b = tensors
         seen.addresses(a)
-        seen.contents(self.layer, b)
+        if self._trains:
+            seen.addresses(b)
+            seen.dicts(self._copied)
+        else:
+            seen.contents(self.layer, b)
 
     def shapes_in_a_slot(self, rank: int) -> dict[str, tuple[int, ...]]:
         return {role: (self._count, *shape) for role, shape in self.shapes(rank).items()}
@@ -150,8 +157,9 @@ class Experts(Parameter):
             if slot not in self._addresses:
                 a, b = (self.stacks[role].viewed(self.stacks[role].sources)[slot].detach() for role in "ab")
                 self._addresses.put(slot, (a, aligned_like(b, b.dtype).copy_(b), self.scales[slot]))
+                self._copied["last"] = object()
         return super()._table(format, use)
 
     def operands(self, use: Use) -> Operands | None:
-        linear = super().operands(use)
+        linear, self._trains = super().operands(use), use.trains
         return ExpertsOperands(linear.adapters) if isinstance(linear, LinearOperands) else None
