@@ -79,6 +79,12 @@ def _cut(items: Sequence[Any], *counts: int) -> list[list[Any]]:
     return [list(itertools.islice(rest, count)) for count in counts]
 
 
+def _grouped(args: Sequence[Any], *kinds: Any) -> list[Any]:
+    """An op's flat arguments as these named tuples, and then the others."""
+    rest = iter(args)
+    return [*[kind._make(itertools.islice(rest, len(kind._fields))) for kind in kinds], *rest]
+
+
 class _Training(torch.autograd.Function):
     """Compilers trace through it. A formula registered on the ops would add a Python layer to each call."""
 
@@ -96,7 +102,7 @@ class _Training(torch.autograd.Function):
         matrices = (*p.weights, *p.block_scales, *p.a, *p.b)
         ctx.save_for_backward(p.x, seed, lows, *routing, *matrices, *p.gates, *ungated)
         base = ([p.x] if p.weights else [], p.weights, p.biases, p.addends, *p.four_bits)
-        return tuple(expand(lows, p.b, *routing, list(factors.kept_scales()), *dtypes, *base))
+        return tuple(expand(lows, p.b, list(factors.kept_scales()), *routing, *dtypes, *base))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
@@ -152,9 +158,7 @@ def _new_layout(slots: Tensor, bounds: Tensor, tokens: int, *_: int) -> tuple[Te
 def _lay_out(slots: Tensor, bounds: Tensor, tokens: int, room: int, window: int) -> tuple[Tensor, Tensor]:
     layout = _new_layout(slots, bounds, tokens)
     if tokens:
-        _kernels().lay_out(
-            Routing(slots, *layout, bounds=bounds), slots, tokens, len(bounds) - 1, room, window
-        )
+        _kernels().lay_out(slots, bounds, layout, tokens, room, window)
     return layout
 
 
@@ -168,23 +172,23 @@ def _shrink(x: Tensor, a: Sequence[Tensor], *args: Any) -> list[Tensor]:
     """[siblings, tokens, window]: `(x * mask) @ a.T`, gated but not scaled; if asked, also without gates."""
     if not x.shape[0]:
         return _new_lows(x, a, *args)
-    routing, factors, dtypes = Routing(*args[:6]), Factors(*args[6:10]), Dtypes(*args[10:12])
-    window, keeps_ungated = args[12:]
+    routing, factors, dtypes, window, keeps_ungated = _grouped(args, Routing, Factors, Dtypes)
     ungated = x.new_zeros((len(a), len(x), window), dtype=torch.float32) if keeps_ungated else None
     lows = _kernels().shrink(x, a, routing, factors, dtypes, window, ungated)
     return [lows] if ungated is None else [lows, ungated]
 
 
-def _new_outputs(lows: Tensor, b: Sequence[Tensor], *args: Any) -> list[Tensor]:
-    return [lows.new_empty((lows.shape[1], each.shape[-2]), dtype=args[8]) for each in b]
+def _new_outputs(lows: Tensor, b: Sequence[Tensor], scales: Sequence[float], *args: Any) -> list[Tensor]:
+    _, dtypes, *_ = _grouped(args, Routing, Dtypes)
+    return [lows.new_empty((lows.shape[1], each.shape[-2]), dtype=dtypes.out) for each in b]
 
 
-def _expand(lows: Tensor, b: Sequence[Tensor], *args: Any) -> list[Tensor]:
+def _expand(lows: Tensor, b: Sequence[Tensor], scales: Sequence[float], *args: Any) -> list[Tensor]:
     """`linear(x, weight, bias)` or `addend`, plus `scale * low @ b.T`."""
     if not lows.shape[1]:
-        return _new_outputs(lows, b, *args)
-    routing, scales, dtypes, gpu = Routing(*args[:6]), args[6], Dtypes(*args[7:9]), _kernels()
-    base, stored = gpu.Base(*args[9:13]), FourBits(*args[13:])
+        return _new_outputs(lows, b, scales, *args)
+    gpu = _kernels()
+    routing, dtypes, base, stored = _grouped(args, Routing, Dtypes, gpu.Base, FourBits)
     with without_autocast(lows.device):
         outs: list[Tensor] = gpu.expand(base, stored, lows, b, routing, Factors(scales, ()), dtypes)
     return outs
@@ -201,18 +205,17 @@ def _new_gradients(
     )
 
 
-def _backward(*args: Any) -> list[Tensor]:
+def _backward(
+    grads: Sequence[Tensor], lows: Tensor, x: Tensor, weights: Sequence[Tensor], a: Sequence[Tensor],
+    b: Sequence[Tensor], *args: Any,
+) -> list[Tensor]:  # fmt: skip
     gpu = _kernels()
-    s, factors, dtypes = (
-        gpu.Saved(*args[:6], Routing(*args[6:12])),
-        Factors(*args[12:16]),
-        Dtypes(*args[16:18]),
-    )
-    stored, needs = FourBits(*args[18:21]), Needs(*args[21])
-    if not s.x.shape[0]:
-        return [each.zero_() for each in _new_gradients(s.lows, s.x, s.a, s.b, needs).flat()]
-    found = _new_gradients(s.lows, s.x, s.a, s.b, needs._replace(x=False))
-    with without_autocast(s.x.device):
+    routing, factors, dtypes, stored, flags = _grouped(args, Routing, Factors, Dtypes, FourBits)
+    s, needs = gpu.Saved(grads, lows, x, weights, a, b, routing), Needs(*flags)
+    if not x.shape[0]:
+        return [each.zero_() for each in _new_gradients(lows, x, a, b, needs).flat()]
+    found = _new_gradients(lows, x, a, b, needs._replace(x=False))
+    with without_autocast(x.device):
         found = gpu.backward(s, stored, factors, dtypes, needs, found)
     return found.flat()
 
@@ -234,7 +237,7 @@ shrink = define_opaque(
     _new_lows,
 )
 expand = define_opaque(
-    f"train_expand(Tensor lows, Tensor[] b, {_ROUTING}, float[] scales, {_DTYPES}, Tensor[] inputs, "
+    f"train_expand(Tensor lows, Tensor[] b, float[] scales, {_ROUTING}, {_DTYPES}, Tensor[] inputs, "
     f"Tensor[] weights, Tensor?[] biases, Tensor[] addends, {_FOUR_BITS}) -> Tensor[]",
     _expand,
     _new_outputs,

@@ -25,9 +25,14 @@ def _planned(
     return run_planned((kind, like.device, dtypes, dot_precision(card, dtypes.out)), card, plan, run)
 
 
-def lay_out(routing: Routing, slots: Tensor, tokens: int, slot_count: int, room: int, window: int) -> None:
+def lay_out(
+    slots: Tensor, bounds: Tensor, layout: tuple[Tensor, Tensor], tokens: int, room: int, window: int
+) -> None:
+    """It fills `layout`: a routing's places and ranges."""
+    routing = Routing(slots, *layout, bounds=bounds)
+
     def plan() -> Columns:
-        banks = Matrices(True, widths=(0,), ranks=(room,), slot_count=slot_count, strides=None)
+        banks = Matrices(True, widths=(0,), ranks=(room,), slot_count=len(bounds) - 1, strides=None)
         return Columns(banks, tokens, slots, window, slots.device, hardware(slots.device))
 
     columns = remembered((lay_out, kinds_of(routing), slots.device, tokens, room, window), plan)
