@@ -26,8 +26,8 @@ class _Operand:
 
 
 def _described(value: Any) -> Any:
-    """A fake tensor is of no use on another thread."""
-    return _Operand(dynamo.layout_now(value)) if isinstance(value, Tensor) else value
+    """A fake tensor or a symbol is of no use on another thread."""
+    return _Operand(dynamo.layout_now(value)) if isinstance(value, Tensor) else dynamo.value_now(value)
 
 
 def _stand_in(value: Any) -> Any:

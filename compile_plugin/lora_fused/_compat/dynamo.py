@@ -163,11 +163,14 @@ def is_compiled(module: torch.nn.Module) -> bool | None:
     return starts or None
 
 
+def value_now(value: Any) -> Any:
+    """A symbolic number's value in the call being traced, with no guard. None if data decides it."""
+    return value.node.hint if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
+
+
 def layout_now(fake: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...], torch.dtype] | None:
-    """Its sizes, strides and dtype in the call being traced, with no guard. None if data decides them."""
-    numbers: list[Any] = [
-        n.node.hint if isinstance(n, torch.SymInt) else n for n in (*fake.shape, *fake.stride())
-    ]
+    """Its sizes, strides and dtype, likewise."""
+    numbers = [value_now(n) for n in (*fake.shape, *fake.stride())]
     return (
         None if None in numbers else (tuple(numbers[: fake.dim()]), tuple(numbers[fake.dim() :]), fake.dtype)
     )
