@@ -79,14 +79,15 @@ def build(name):
             with torch.device("meta"):
                 if kind(config).num_parameters() > MOST_PARAMETERS:
                     continue
-            model = kind(config).to(DEVICE).eval()
+            model = kind(config).eval()
             for parameter in model.parameters():  # at the usual 0.02, attention hardly matters
                 if parameter.dim() > 1:
                     parameter.data.normal_(std=0.15)
             model.generation_config.update(eos_token_id=None, forced_eos_token_id=None, pad_token_id=0)
             model.generation_config.decoder_start_token_id = 1
-            model.generate(torch.full((1, 3), 5, device=DEVICE), max_new_tokens=2)
-            return model
+            # Still on the CPU: a misfit's bad index would leave a GPU unusable for all later tests.
+            model.generate(torch.full((1, 3), 5), max_new_tokens=2)
+            return model.to(DEVICE)
     return None
 
 

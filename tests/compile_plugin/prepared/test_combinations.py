@@ -10,7 +10,7 @@ import transformers
 
 import lora_fused
 from peft_models import adapted, base_llama, mixture, twins
-from support import DEVICE, assert_close, needs_compiled_checkpoints, randint
+from support import DEVICE, assert_close, is_older, needs_compiled_checkpoints, randint
 
 EXTRAS = {
     "plain": {},
@@ -54,7 +54,10 @@ def cases():
 def model_with(base, extra, folder):
     settings = {"target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM", **EXTRAS[extra]}
     if base == "experts":
-        return mixture(ranks=(4, 8), **settings)
+        model = mixture(ranks=(4, 8), **settings)
+        if is_older("transformers", "5.27"):  # in float32, the backward of its default does not compile
+            model.set_experts_implementation("batched_mm")
+        return model
     model = base_llama(hidden_size=64, intermediate_size=64)
     if base == "4-bit":
         pytest.importorskip("bitsandbytes")
