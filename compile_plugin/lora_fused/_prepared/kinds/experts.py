@@ -56,8 +56,8 @@ class ExpertsOperands:
         chosen: Tensor, shares: Tensor,
     ) -> Tensor:  # fmt: skip
         experts, count, choices = layer.base_layer, layer.num_experts, chosen.shape[1]
-        ids, order = chosen.flatten().sort(stable=True)
-        ids = route(ids, None, count, ERROR, "expert index")
+        # Checked first, since int32 sorts in half the passes.
+        ids, order = route(chosen.flatten(), None, count, ERROR, "expert index").sort(stable=True)
         ends = (ids <= torch.arange(count, device=ids.device)[:, None]).sum(1).int()
         row = order // (choices * rows.entries_in_each(rows.slots.shape[0], layer, x))
         columns = [
