@@ -1,9 +1,10 @@
 """Changing one module's behaviour by giving it a subclass, so that no other model is touched."""
 
+import contextlib
 import copyreg
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -91,3 +92,14 @@ def restore(module: Any) -> None:
     if state_of(module) is not None:
         _set_class(module, module._plain_class)
         del vars(module)[STATE]
+
+
+@contextlib.contextmanager
+def overridden(module: nn.Module, name: str, method: Callable[..., object]) -> Iterator[None]:
+    """For this one module and this block. A method that is already the module's own stays."""
+    is_ours = vars(module).setdefault(name, method) is method
+    try:
+        yield
+    finally:
+        if is_ours:
+            del vars(module)[name]

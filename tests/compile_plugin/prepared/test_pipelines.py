@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import gc
 import pickle
+import weakref
 from unittest import mock
 
 import pytest
@@ -13,6 +15,7 @@ import lora_fused
 from graph_runs import no_compile
 from lora_fused._prepared.call.dispatcher import Dispatcher
 from lora_fused._prepared.call.inventory import Inventory
+from lora_fused._prepared.call.switching import Walked
 from lora_fused._prepared.kinds.linear import ByAddress
 from lora_fused._prepared.store import slots
 from support import DEVICE, LENIENT, QUICK, assert_close
@@ -129,6 +132,29 @@ def test_new_strengths_read_no_layer_again_and_a_scale_writes_none(monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(ByAddress, "takes", lambda *_: False)  # as when a hook has moved the layer
     assert_close(tiny.run(pipe, **more), tiny.run(tiny.stock, **more), 1e-3)
+
+
+def test_new_strengths_walk_no_model_again_and_reach_a_block_that_was_replaced(monkeypatch):
+    tiny = Tiny(flux)
+    pipe, load = lora_fused.prepare(copy.deepcopy(tiny.stock)), loading(tiny.lora(4), "ink")
+    monkeypatch.setattr(Walked, "of", walks := mock.Mock(wraps=Walked.of))
+    for each in (pipe, tiny.stock):
+        load(each), each.set_adapters("ink", 0.6), each.set_adapters("ink", 0.3)
+    assert walks.call_count == 1 and "named_modules" not in vars(pipe.transformer)
+    for each in (pipe, tiny.stock):
+        each.transformer.transformer_blocks[0] = copy.deepcopy(tiny.stock.transformer.transformer_blocks[0])
+        each.set_adapters("ink", -2.0)
+    assert_close(tiny.run(pipe), tiny.run(tiny.stock), 1e-3)
+
+
+def test_set_adapters_keeps_no_deleted_lora_alive():
+    tiny = Tiny(flux)
+    pipe = lora_fused.prepare(tiny.stock)
+    loading(tiny.lora(4), "ink")(pipe), tiny.run(pipe), pipe.set_adapters("ink", 0.5)
+    held = [weakref.ref(each) for name, each in pipe.transformer.named_parameters() if "lora_" in name]
+    pipe.delete_adapters("ink")
+    gc.collect()
+    assert held and all(each() is None for each in held)
 
 
 def test_adapters_that_wait_on_the_host_are_told_of_once(monkeypatch):

@@ -18,7 +18,7 @@ from ..._compat import cuda_graphs, eager, frames, peft
 from ..._compat.transformers import cache_layers_in
 from ..._inspection.recording import listening_reports
 from ..steps.replay import Steps
-from ..subclassing import plain_forward
+from ..subclassing import overridden, plain_forward
 from . import caches, notices, router
 from .inventory import Inventory
 from .layers import LayerState, Refused
@@ -218,15 +218,12 @@ class Dispatcher:
                 return type(part).forward(part, *args, **kwargs)
             return run(args, kwargs)
 
-        if part is self.core or "forward" in vars(part):
+        if part is self.core:
             yield
             return
         forward.__signature__ = inspect.signature(part.forward)  # type: ignore[attr-defined]
-        vars(part)["forward"] = forward
-        try:
+        with overridden(part, "forward", forward):
             yield
-        finally:
-            del vars(part)["forward"]
 
     def forgive_reads(self, call: Call) -> None:
         self.inventory.forgive_reads(names_in(call.mix) if call.mix else self.inventory.active)

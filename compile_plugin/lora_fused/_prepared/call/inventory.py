@@ -23,6 +23,7 @@ from ..subclassing import has_own_forward, plain_class, state_of
 from . import layers
 from .layers import LayerState, Settings
 from .routing import Shared
+from .switching import Walked
 
 _SWITCHED = Reason("its adapters are switched or merged unlike the other layers'", only_in_mixes=True)
 _PRE_HOOK = Reason("it has a forward pre-hook, which may write to its adapters", only_in_mixes=True)
@@ -80,6 +81,7 @@ class Inventory:
         self.changes = 0  # it counts up whenever a layer, its settings or an adapter is read anew
         self.just_read: set[str] = set()  # adapters that no call has used since
         self._model = model
+        self._walked: Walked | None = None
         self._tree: Snapshot | None = None
         self._hooks: Snapshot | None = None
         self._layers: Watch[LayerState] = Watch()
@@ -148,6 +150,12 @@ class Inventory:
         for state in self.states:
             self._drop(state)
         self.states, self._tree = [], None
+
+    def all_modules(self) -> Iterator[tuple[str, nn.Module]]:
+        """As `named_modules()`, with no new walk unless a module has come or gone."""
+        if self._walked is None or not self._walked.seen.holds():
+            self._walked = Walked.of(self._model)
+        return iter(self._walked.modules)
 
     def base_parameters(self) -> Iterator[Tensor]:
         holders = map(peft.base_of, self.modules.values())
@@ -287,6 +295,7 @@ class Inventory:
     @bookkeeping()
     def _settle(self) -> None:
         """Find room for what was read, and store it."""
+        self._walked = None  # which would keep what has gone alive
         for name in [name for name, own in self.adapters.items() if not own.readings and not own.reasons]:
             del self.adapters[name]
         read = [

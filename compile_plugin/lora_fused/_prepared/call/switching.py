@@ -1,12 +1,27 @@
-"""Sparing a layer a `set_adapter` that would change nothing, as diffusers' does for each new strength."""
+"""What diffusers' `set_adapters` repeats for each new strength: a walk of the model, and `set_adapter`."""
 
 import operator
 from typing import NamedTuple
+
+from torch import nn
 
 from ..._compat import eager, peft
 from ..store.watch import Snapshot
 
 _TRAINING, _REQUIRES_GRAD = map(operator.attrgetter, ("training", "requires_grad"))
+
+
+class Walked(NamedTuple):
+    """What `named_modules()` gave, and every module's children at the time."""
+
+    modules: list[tuple[str, nn.Module]]
+    seen: Snapshot
+
+    @staticmethod
+    def of(model: nn.Module) -> "Walked":
+        walked = Walked(list(type(model).named_modules(model)), Snapshot())
+        walked.seen.dicts(*(eager.children_of(module) for _, module in walked.modules))
+        return walked
 
 
 class Switched(NamedTuple):

@@ -14,7 +14,7 @@ from ..._compat import eager, frames, peft, transformers
 from ..call.dispatcher import Dispatcher, Kwargs
 from ..call.mix import columns
 from ..call.runner import Runner
-from ..subclassing import Mixin, extend, has_own_forward, plain_class, restore, state_of
+from ..subclassing import Mixin, extend, has_own_forward, overridden, plain_class, restore, state_of
 from . import continuous_batching, diffusers, generate, loading, task_pipelines, trainers
 
 Method = Callable[..., Any]
@@ -150,6 +150,21 @@ def _in_turn(plain: Method, name: str) -> Method:
     return method
 
 
+def _walking_once(plain: Method, name: str) -> Method:
+    """Strengths may change on every step, and diffusers searches all modules for the layers each time."""
+
+    def method(self: "_Copyable", *args: object, **kwargs: object) -> object:
+        def named_modules(*args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+            if args or kwargs or torch.compiler.is_dynamo_compiling():
+                return type(self).named_modules(self, *args, **kwargs)
+            return self._lora_fused.inventory.all_modules()
+
+        with overridden(self, "named_modules", named_modules):
+            return plain(self, *args, **kwargs)
+
+    return _in_turn(method, name)
+
+
 def _disabling(plain: Method, _: str) -> Method:
     """Calls may run inside the block, on any thread. Only its start and its end wait for them."""
 
@@ -173,12 +188,13 @@ _CHANGES = {
     **dict.fromkeys(("add_adapter", "add_weighted_adapter"), loading.undoable),
     **dict.fromkeys(
         (
-            "set_adapter", "set_adapters", "delete_adapter", "delete_adapters", "merge_adapter",
-            "unmerge_adapter", "disable_adapter_layers", "enable_adapter_layers", "disable_adapters",
-            "enable_adapters", "unload", "merge_and_unload", "unload_lora",
+            "set_adapter", "delete_adapter", "delete_adapters", "merge_adapter", "unmerge_adapter",
+            "disable_adapter_layers", "enable_adapter_layers", "disable_adapters", "enable_adapters",
+            "unload", "merge_and_unload", "unload_lora",
         ),
         _in_turn,
     ),
+    "set_adapters": _walking_once,
     "disable_adapter": _disabling,
 }  # fmt: skip
 
