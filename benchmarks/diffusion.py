@@ -12,7 +12,7 @@ import lora_fused
 from lora_fused._cli.timing import relative_error
 
 from .results import BASE, INDUCTOR, OURS, Inductors
-from .timing import wall_ms
+from .timing import all_clocks
 from .workers import Job, Variant
 
 FLUX = {"num_layers": 2, "num_single_layers": 4}  # at FLUX.1's widths
@@ -99,7 +99,7 @@ def _prepare(denoising: Denoising, name: str) -> list[Variant]:
     def step() -> None:
         fast(**inputs, **reweigh(denoising.reweighed_by))
 
-    return [Variant(str(denoising), name, lambda: {"ms": wall_ms(step, 5, device)}, facts)]
+    return [Variant(str(denoising), name, lambda: all_clocks(step, 5, 1), facts)]
 
 
 def _prepare_base(*workloads: Denoising) -> list[Variant]:

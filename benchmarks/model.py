@@ -14,7 +14,7 @@ from lora_fused._cli.stand_ins import sharing_weights
 from lora_fused._cli.timing import relative_error
 
 from .results import BASE, EAGER, INDUCTOR, NO_TOKENS, OURS, TUNED_INDUCTOR, Inductors
-from .timing import Step, device_ms, host_ms, wall_ms
+from .timing import Step, all_clocks, wall_ms
 from .workers import Job, Variant
 from .workloads import INT8, NF4, TORCHAO, Workload, random_models, with_adapters
 
@@ -102,10 +102,7 @@ def _variants(workload: Workload, name: str, model: Any, is_cold: bool) -> list[
 
     def sample(step: Step = lambda: fast(**inputs, **next(turns))) -> dict[str, float]:
         cache.reset()
-        ms = wall_ms(step, 25 if workload.on_graphs else 3, device)
-        if not workload.on_graphs:
-            return {"ms": ms}
-        return {"ms": ms, "device_ms": device_ms(step, 5, ms), "host_ms": host_ms(step, 5)}
+        return all_clocks(step, 25, 5) if workload.on_graphs else {"ms": wall_ms(step, 3, device)}
 
     variants = [Variant(str(workload), name, sample, facts)]
     if routings[0] and workload.on_graphs and not workload.prepared:

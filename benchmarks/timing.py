@@ -48,6 +48,12 @@ def host_ms(step: Step, steps: int) -> float:
     return (stop - start) * 1e3 / steps
 
 
+def all_clocks(step: Step, steps: int, steps_alone: int) -> dict[str, float]:
+    """The wall's, and then each side's alone, which tell whether the GPU or the host sets the pace."""
+    ms = wall_ms(step, steps, "cuda")
+    return {"ms": ms, "device_ms": device_ms(step, steps_alone, ms), "host_ms": host_ms(step, steps_alone)}
+
+
 def leave_the_default_stream() -> None:
     """No graph can be captured on it, and some steps must be captured on the stream that warmed them up."""
     torch.cuda.set_stream(torch.cuda.Stream())

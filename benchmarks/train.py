@@ -11,7 +11,7 @@ import lora_fused
 from lora_fused._cli.timing import relative_error
 
 from .results import BASE, INDUCTOR, OURS, Inductors
-from .timing import host_ms, wall_ms
+from .timing import all_clocks
 from .workers import Job, Variant
 from .workloads import NF4, Workload, random_models
 
@@ -112,7 +112,7 @@ def _prepare(training: Training, name: str) -> list[Variant]:
 
     def sample() -> dict[str, float]:
         torch.cuda.reset_peak_memory_stats()
-        times = {"ms": wall_ms(timed, 4, "cuda"), "host_ms": host_ms(timed, 1)}
+        times = all_clocks(timed, 4, 1)
         torch.cuda.empty_cache()  # the other variants' processes need the room
         return times | {"peak_gib": torch.cuda.max_memory_allocated() / 2**30}
 
