@@ -81,8 +81,11 @@ def _cut(items: Sequence[Any], *counts: int) -> list[list[Any]]:
 
 def _grouped(args: Sequence[Any], *kinds: Any) -> list[Any]:
     """An op's flat arguments as these named tuples, and then the others."""
-    rest = iter(args)
-    return [*[kind._make(itertools.islice(rest, len(kind._fields))) for kind in kinds], *rest]
+    groups, end = [], 0
+    for kind in kinds:
+        start, end = end, end + len(kind._fields)
+        groups.append(kind(*args[start:end]))
+    return [*groups, *args[end:]]
 
 
 class _Training(torch.autograd.Function):
