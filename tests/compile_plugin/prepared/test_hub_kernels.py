@@ -15,7 +15,7 @@ import lora_fused
 from batching import NAMES, continuation, lively, prompts, settings
 from graph_runs import no_compile, recorded_steps
 from peft_models import MIX, alone, assert_same_tokens, mixture, prompt, twins
-from support import QUICK, assert_close, called, needs_named_requests
+from support import DEVICE, QUICK, assert_close, called, needs_named_requests
 
 pytestmark = pytest.mark.usefixtures("no_grad")
 LAYERS = 3  # enough to be lowered in pieces
@@ -92,7 +92,8 @@ def test_generating(model, lower):
             assert_same_tokens(fast, plain, batch, adapter_names=MIX)
         with no_compile():
             assert_same_tokens(fast, plain, batch, adapter_names=MIX[::-1])
-    assert (report.counts["lora"], len(recorded)) == (2 * PLACES, 1)
+    is_recorded = lower == "inductor" or DEVICE == "cpu"  # there a stand-in records any code
+    assert (report.counts["lora"], len(recorded)) == (2 * PLACES, is_recorded)
 
 
 @needs_named_requests
