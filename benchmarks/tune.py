@@ -1,11 +1,12 @@
 """Sweep the tiles for few tokens, and print the best beside the shipped ones.
 
-Run `python -m benchmarks.tune [LOG]`; LOG gets every timing. Findings go into the kernels' `tuning.py`.
+Run `python -m benchmarks.tune`. Findings go into the kernels' `tuning.py`.
 """
 
+import argparse
+import functools
 import itertools
 import multiprocessing
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from triton.runtime.errors import OutOfResources
 
 from lora_fused._cli.timing import relative_error
 from lora_fused_kernels.gpu.hardware import Tiles, block_for, hardware
+from lora_fused_kernels.lora.four_bits import NESTED_BLOCK
 from lora_fused_kernels.lora.gpu.few_tokens import FewTokens
 from lora_fused_kernels.lora.gpu.projection import project
 from lora_fused_kernels.lora.gpu.tuning import Plan, plan_projection
@@ -27,6 +29,7 @@ class Case(NamedTuple):
     tokens: int
     adapters: int
     dtype: torch.dtype
+    four_bits: bool = False
 
 
 CASES = [
@@ -35,6 +38,20 @@ CASES = [
     Case(32, 32, torch.bfloat16),
     *(Case(tokens, 8, torch.bfloat16) for tokens in (16, 32, 64, 128, 256, 512, 1024)),
 ]
+FOUR_BIT_CASES = [Case(32, 8, torch.float32, four_bits=True)]
+BLOCK_SIZE = 64
+
+
+def _with_a_random_nf4_base(p: Projection) -> Projection:
+    def random_bytes(count: int) -> torch.Tensor:
+        return torch.randint(256, (count,), dtype=torch.uint8, device=p.x.device)
+
+    uniform, scales = functools.partial(torch.rand, device=p.x.device), []
+    for weight in p.weights:
+        blocks = weight.numel() // BLOCK_SIZE
+        scales += [uniform(blocks // NESTED_BLOCK) / 32, random_bytes(blocks), uniform(256), uniform(()) / 64]
+    packed = [random_bytes(weight.numel() // 2)[:, None] for weight in p.weights]
+    return p._replace(weights=packed, codes="nf4", block_size=BLOCK_SIZE, block_scales=scales)
 
 
 def problem(case: Case, name: str) -> Projection:
@@ -48,12 +65,17 @@ def problem(case: Case, name: str) -> Projection:
         slots = torch.randperm(case.tokens, device="cuda").int() % case.adapters
         order = slots.argsort().int()
     absent = [None] * len(widths)
-    return Projection(
+    p = Projection(
         x, weights, absent, [], a, b, [2.0] * len(a), absent, absent, slots, order, case.dtype, x.dtype
     )
+    return _with_a_random_nf4_base(p) if case.four_bits else p
 
 
-def gemm_choices(tokens: int) -> list[Tiles | None]:
+def gemm_choices(p: Projection) -> list[Tiles | None]:
+    tokens = len(p.x)
+    if p.codes:  # each warp takes one block of scales at a time
+        sizes = itertools.product((16, 32, 64), (2, 4, 8), (2, 3))
+        return [Tiles(block_for(tokens), n, warps * BLOCK_SIZE, warps, stages) for n, warps, stages in sizes]
     if tokens <= 64:
         shapes = [
             (64, 128, 4, 6),
@@ -81,6 +103,7 @@ def adapter_choices(tokens: int) -> list[tuple[Tiles, int]]:
         (256, 512, 4, 3, 0),
         (256, 256, 4, 3, 4),
         (128, 128, 4, 4, 0),
+        (128, 128, 4, 2, 8),
     ]
     return [(Tiles(min(block_for(tokens), 32), *shape), splits) for *shape, splits in shapes]
 
@@ -88,7 +111,7 @@ def adapter_choices(tokens: int) -> list[tuple[Tiles, int]]:
 def _compile(job: tuple[Case, str]) -> None:
     p = problem(*job)
     shipped = plan_projection(p, hardware(p.x.device))
-    plans = [shipped._replace(gemm=gemm) for gemm in gemm_choices(len(p.x))]
+    plans = [shipped._replace(gemm=gemm) for gemm in gemm_choices(p)]
     plans += [shipped._replace(adapters=tiles, splits=splits) for tiles, splits in adapter_choices(len(p.x))]
     for plan in plans:
         try:
@@ -124,8 +147,8 @@ class _Sweep:
         return self.times[plan]
 
     def best(self) -> Plan:
-        tokens = len(self.problems[0].x)
-        ranked = sorted((self.shipped._replace(gemm=gemm) for gemm in gemm_choices(tokens)), key=self.time)
+        tokens, gemms = len(self.problems[0].x), gemm_choices(self.problems[0])
+        ranked = sorted((self.shipped._replace(gemm=gemm) for gemm in gemms), key=self.time)
         programs = (32, 66, 132, 264) if tokens <= 32 else (132, 264, 528)
         choices = itertools.product(adapter_choices(tokens), programs, ranked[:2])
         plans = [
@@ -135,7 +158,11 @@ class _Sweep:
 
 
 def main() -> None:
-    jobs = list(itertools.product(CASES, GROUPS))
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.tune", description=__doc__)
+    parser.add_argument("log", nargs="?", type=Path, help="a file for every timing")
+    parser.add_argument("--four-bits", action="store_true", help="sweep for an NF4 base")
+    arguments = parser.parse_args()
+    jobs = list(itertools.product(FOUR_BIT_CASES if arguments.four_bits else CASES, GROUPS))
     with multiprocessing.get_context("spawn").Pool() as pool:
         pool.map(_compile, jobs, chunksize=1)
     log = []
@@ -151,8 +178,8 @@ def main() -> None:
         log += [
             " ".join(map(_short, (*job[0], job[1], f"{us:.1f}", *plan))) for plan, us in sweep.times.items()
         ]
-    if len(sys.argv) > 1:
-        Path(sys.argv[1]).write_text("\n".join(log))
+    if arguments.log:
+        arguments.log.write_text("\n".join(log))
 
 
 def _short(item: object) -> str:
