@@ -24,10 +24,12 @@ def assert_precise(outs, p):
         assert got.dtype == p.out_dtype and rms_error(got, want) <= 2 * rms_error(eager, want)
 
 
+PROCESSORS = hardware(torch.device(DEVICE)).processors
 FOUR_BITS = {
     "siblings with biases": ({"tokens": 5, "depth": 192, "extras": True}, {}),
     "one token": ({"tokens": 1, "depth": 64, "widths": (9,), "form": "dense"}, {"nested": False}),
     "several tiles of tokens": ({"tokens": 37, "depth": 96, "widths": (40,)}, {"codes": "fp4"}),
+    "eight steps at a time": ({"tokens": 20, "depth": 352, "widths": (24 * PROCESSORS,)}, {}),
     "small blocks": ({"tokens": 9, "depth": 640, "widths": (33,)}, {"block_size": 32}),
     "blocks across rows": ({"tokens": 3, "depth": 320}, {"block_size": 4096, "storage": torch.bfloat16}),
 }

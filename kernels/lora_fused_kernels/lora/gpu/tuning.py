@@ -71,9 +71,14 @@ def packed_step(p: Projection) -> int:
 def _tiles_for_four_bits(p: Projection, card: Hardware) -> Tiles:
     """Looking codes up is the cost, so tiles are small enough for each processor to hold several."""
     (tokens, depth), step = p.x.shape, packed_step(p)
-    tiles = Tiles(min(max(power_of_two(tokens), 8), 32), 32, step * min(4, power_of_two(depth // step)), 1, 3)
-    if gemm_programs(p, tiles) < (4 if tiles.tokens == 8 else 1) * card.processors:
+    tiles = Tiles(min(max(power_of_two(tokens), 8), 32), 32, 4 * step, 1, 3)
+    waves = gemm_programs(p, tiles) / card.processors
+    if 16 < tokens <= 32 and waves > 0.5:  # a warp takes a step, so the fewer the tiles, the deeper
+        steps, stages = (8, 2) if waves <= 1 else (4, 2) if waves <= 2 else (4, 3) if waves <= 4 else (2, 3)
+        tiles = tiles._replace(depth=steps * step, stages=stages)
+    elif waves < (4 if tiles.tokens == 8 else 1):
         tiles = tiles._replace(width=16)
+    tiles = tiles._replace(depth=min(tiles.depth, step * power_of_two(depth // step)))
     tiles = fit(tiles, tiles.tokens * p.x.itemsize + tiles.width, card.shared_memory)
     return tiles._replace(depth=max(tiles.depth, step), warps=max(tiles.depth // step, 1))
 
@@ -153,7 +158,9 @@ def _share_beside_the_gemm(p: Projection, block_t: int, gemm: Tiles, card: Hardw
     if p.codes and block_t == 16 and gemm.width == 16:
         return _Share(Tiles(block_t, 128, 128, 4, 3), programs, 8)
     if p.codes and block_t > 16 and gemm.width > 16:
-        return _Share(Tiles(block_t, 128, 128, 4, 2), programs, 8)
+        if gemm.stages > 2:
+            return _Share(Tiles(block_t, 128, 128, 4, 2), programs, 8)
+        return _Share(Tiles(block_t, 256, 128, 4, 4), min(programs, card.processors // 2), 4)
     if tokens > 128 and depth > _DEEP and p.run_ends is None:
         if most_groups(p) > 1:
             return _Share(Tiles(block_t, 128, 128, 4, 3), 2 * card.processors, 8)
