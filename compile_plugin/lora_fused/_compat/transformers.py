@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 from torch import Tensor, nn
-from transformers import Cache, EncoderDecoderCache, PreTrainedModel
+from transformers import Cache, EncoderDecoderCache, PreTrainedConfig, PreTrainedModel, masking_utils
 
 from . import importing, private, require
 
@@ -44,12 +44,23 @@ def check(model: nn.Module) -> None:
         require(model.config, "transformers", "_attn_implementation")
 
 
-def takes_static_cache(plain: type[PreTrainedModel]) -> bool:
-    """It says so, and does not make its cache in a way of its own."""
+def takes_static_cache(plain: type[PreTrainedModel], config: PreTrainedConfig) -> bool:
+    """It says so, and neither makes nor measures its cache in a way of its own."""
     usual = transformers.GenerationMixin._prepare_cache_for_generation
+    # As Bloom does in transformers 5.17. Our cache has no length until the prompt has run.
+    measures = "get_max_length" in inspect.unwrap(plain.prepare_inputs_for_generation).__code__.co_names
+    is_chunked = getattr(config.get_text_config(decoder=True), "attention_chunk_size", None) is not None
     return (
-        bool(getattr(plain, "_can_compile_fullgraph", False)) and plain._prepare_cache_for_generation is usual
+        bool(getattr(plain, "_can_compile_fullgraph", False))
+        and plain._prepare_cache_for_generation is usual
+        and not measures
+        and (not is_chunked or _masks_chunks_ahead())
     )
+
+
+def _masks_chunks_ahead() -> bool:
+    """For a static cache, `generate` makes the masks itself. In transformers 5.17 that raises on chunks."""
+    return "block_sequence_ids" in inspect.signature(masking_utils.create_chunked_causal_mask).parameters
 
 
 def _is_known_code(method: object) -> bool:

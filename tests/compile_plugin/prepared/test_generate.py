@@ -177,6 +177,26 @@ def test_a_window_that_only_the_cache_heeds():
     assert_same_steps(generated_logits, small(base=base_llama(sliding_window=4, initializer_range=0.2)))
 
 
+def test_a_model_that_pads_its_inputs_to_a_static_caches_length():
+    class Padding(transformers.LlamaForCausalLM):
+        def prepare_inputs_for_generation(self, input_ids, **kwargs):
+            for cache in kwargs.values():
+                if isinstance(cache, transformers.StaticCache):
+                    assert cache.get_max_length() >= input_ids.shape[1]
+            return super().prepare_inputs_for_generation(input_ids, **kwargs)
+
+    base = base_llama()
+    base.__class__ = Padding
+    assert_same_steps(generated_logits, small(base=base))
+
+
+def test_chunked_attention_whose_mask_generate_cannot_make(monkeypatch):
+    def older_mask(config, inputs_embeds, attention_mask): ...
+
+    monkeypatch.setattr(transformers.masking_utils, "create_chunked_causal_mask", older_mask)
+    assert_same_steps(generated_logits, small(base=base_llama(attention_chunk_size=64)))
+
+
 @pytest.mark.parametrize(
     "settings", [{"prefill_chunk_size": 3}, {"cache_implementation": "static"}, {"use_cache": False}], ids=str
 )

@@ -94,7 +94,7 @@ def _why_not_static(
         return "it returns attentions"  # they would have the cache's length
     if (attention := transformers.attention_of(model)) not in _MASKED_ATTENTION:
         return f"the model's attention is {attention!r}"
-    if not transformers.takes_static_cache(plain_class(model)):
+    if not transformers.takes_static_cache(plain_class(model), model.config):
         return f"a {type(model).__name__} may not take a static cache"
     layers = cache_layers_in([cache])
     if not all(type(layer) in transformers.KEY_VALUE_LAYERS for layer in layers):
