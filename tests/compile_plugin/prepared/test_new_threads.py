@@ -1,4 +1,4 @@
-"""CUDA graphs outlive the threads that made them.
+"""Traces and CUDA graphs outlive the threads that made them.
 
 Each test has a process of its own, where no other thread has set torch's graphs or library handles up.
 """
@@ -57,10 +57,22 @@ assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 assert _cuda_graph_trees["tree_manager_containers"][0].tree_manager.roots
 """
 
+TRACES = """
+fast, plain = twins(llama((4, 8, 3)))
+run = torch.no_grad()(lambda model, rows: model(batch["input_ids"][:rows], adapter_names=MIX[:rows]).logits)
+assert_close(on_a_thread_that_ends(run, fast, 5), run(plain, 5))
+assert_close(run(fast, 1), run(plain, 1))
+"""
 
-@needs_gpu
+
 @pytest.mark.parametrize(
-    "calls", [FORWARD + GRAPHS_RAN, GENERATE, BACKWARD + GRAPHS_RAN], ids=["forward", "generate", "backward"]
+    "calls",
+    [
+        pytest.param(FORWARD + GRAPHS_RAN, id="forward", marks=needs_gpu),
+        pytest.param(GENERATE, id="generate", marks=needs_gpu),
+        pytest.param(BACKWARD + GRAPHS_RAN, id="backward", marks=needs_gpu),
+        pytest.param(TRACES, id="traces", marks=pytest.mark.slow),
+    ],
 )
 def test_each_call_may_come_from_a_new_thread(calls):
     environment = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONFAULTHANDLER": "1"}

@@ -108,6 +108,7 @@ class Runner:
         # A CUDA graph's next replay overwrites its gradients, and another backend could use one unsaid.
         self.gradients_last = is_known and not self._asks_for_graphs
         self._compile(Purpose.FORWARD, False, False)  # bad arguments fail here, before the model changes
+        dynamo.let_short_threads_compile()
 
     def _compile(self, purpose: Purpose, graphs: bool, has_hooks: bool) -> Callable[..., Any]:
         def run(self: nn.Module, *args: object, **kwargs: object) -> object:
