@@ -153,7 +153,7 @@ def _in_turn(plain: Method, name: str) -> Method:
 def _walking_once(plain: Method, name: str) -> Method:
     """Strengths may change on every step, and diffusers searches all modules for the layers each time."""
 
-    def method(self: "_Copyable", *args: object, **kwargs: object) -> object:
+    def method(self: Any, *args: object, **kwargs: object) -> object:
         def named_modules(*args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
             if args or kwargs or torch.compiler.is_dynamo_compiling():
                 return type(self).named_modules(self, *args, **kwargs)
