@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_AUTOTUNING_PASSES = 3
 
 
 def start(method: str, target: Callable[..., None], *args: Any) -> tuple[Connection, Any]:
@@ -48,9 +49,22 @@ def preload(modules: Iterable[str], on_gpu: bool) -> tuple[str, str | None]:
     return method, gpu
 
 
+def _autotune_on_a_busy_gpu() -> None:
+    """Beside other workers, one pass may pick a kernel that is twice as slow, and the caches then keep it."""
+    autotuner = importlib.import_module("torch._inductor.runtime.triton_heuristics").CachingAutotuner
+    one_pass = autotuner.benchmark_all_configs
+
+    def best_of_several(*args: Any, **kwargs: Any) -> dict[object, float]:
+        passes = [one_pass(*args, **kwargs) for _ in range(_AUTOTUNING_PASSES)]
+        return {launcher: min(times[launcher] for times in passes) for launcher in passes[0]}
+
+    autotuner.benchmark_all_configs = best_of_several
+
+
 def settle(neighbours: int) -> None:
     """In a worker, which is one of so many."""
     os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
+    _autotune_on_a_busy_gpu()
     if platform.libc_ver()[0] == "glibc":
         # Its moving thresholds cost one process page faults on each step and spare the next, by luck.
         libc = ctypes.CDLL(None)
