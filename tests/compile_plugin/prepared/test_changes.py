@@ -359,6 +359,7 @@ def test_a_base_that_no_longer_fits_its_adapters_is_an_error(sizes):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 def test_jit_trace_as_the_first_call_of_a_process():
     memory.paths.cache_clear()
     plain, x = one_linear_layer(), randn(2, 3, 32)
