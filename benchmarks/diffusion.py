@@ -29,7 +29,6 @@ class Denoising(NamedTuple):
     reweighed_by: str = ""  # for each step
     max_adapters: int | None = None
     max_rank: int | None = None
-    device: str = "cuda"
 
     def __str__(self) -> str:
         room = f", room for {self.max_adapters} of rank {self.max_rank}" * bool(self.max_rank)
@@ -64,9 +63,8 @@ def random_flux(device: str) -> Any:
 
 
 def _prepare(denoising: Denoising, name: str) -> list[Variant]:
-    rank, device = denoising.rank, denoising.device
-    model = random_flux(device)
-    inputs = random_inputs(model.config, device)
+    rank, model = denoising.rank, random_flux("cuda")
+    inputs = random_inputs(model.config, "cuda")
     bare = model(**inputs).sample
     adapters = [f"style{i}" for i in range(0 if name == BASE else denoising.stacked)]
     for adapter in adapters:  # diffusers keeps them in the model's dtype
